@@ -1,0 +1,1 @@
+"""Transformations that are made of other transformations."""

@@ -1,0 +1,136 @@
+"""Gradient accumulation."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from gradtx.combinators.gate import advance_if, emit_if
+from gradtx.core.hyper import Hyper, hyper, value_at
+from gradtx.core.leaves import as_dtype, cast, check_stored, fill_like, storage_dtype, widen
+from gradtx.core.link import Node
+from gradtx.core.module import data, static
+from gradtx.core.scope import Leaves, Scope
+from gradtx.core.state import State
+from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.numerics import increment, working_dtype
+
+
+class MultiSteps(GradientTransformation):
+    """Gathers k gradients, then makes one update of `opt`. The updates in between are zeros.
+
+    Args:
+        opt: The transformation. Its schedules count its own updates.
+        every_k_schedule: k, or a function from the number of `opt`'s updates to k.
+        use_grad_mean: Whether `opt` sees the window's mean or its sum.
+        should_skip_update_fn: A function `(grads, gradient_step, params) -> (skip, info)`, such as
+            `skip_not_finite`. A skipped gradient is not counted. `info` is kept as `skip_state`.
+        accumulator_dtype: The type of the running mean. The default is each leaf's own, and at
+            least 32 bits.
+
+    >>> tx = gradtx.MultiSteps(gradtx.sgd(1.0), 2)
+    >>> first, state = tx.update(1.0, tx.init(0.0))
+    >>> second, state = tx.update(3.0, state)
+    >>> float(first), float(second), bool(tx.has_updated(state))
+    (0.0, -2.0, True)
+    """
+
+    opt: GradientTransformation = data(convert=as_transformation)
+    every_k_schedule: Hyper = hyper(at_least=1, whole=True)
+    use_grad_mean: bool = static(True)
+    should_skip_update_fn: Callable[..., tuple[Array, Any]] | None = static(None)
+    accumulator_dtype: DTypeLike | None = static(None, convert=as_dtype)
+
+    def has_updated(self, state: State) -> Array:
+        """Whether the last call completed a window."""
+        return (state.mini_step == 0) & (state.gradient_step > 0)
+
+    def gradient_transformation(self) -> Self:
+        """This same object. optax needs the call, and gradtx does not."""
+        return self
+
+    @property
+    def inner_opt(self) -> GradientTransformation:
+        return self.opt
+
+    @property
+    def name(self) -> str:
+        return "MultiSteps"
+
+    @property
+    def stateful(self) -> bool:
+        return True
+
+    @property
+    def tree_wide(self) -> bool:
+        return self.should_skip_update_fn is not None
+
+    def inner_count(self, own: Any, count: Array) -> Array:
+        return own["gradient_step"]
+
+    def current(self, field: str, own: Any, count: Array) -> Hyper:
+        return value_at(self.every_k_schedule, own["gradient_step"])
+
+    def start(self, scope: Scope) -> Any:
+        zeros = {
+            i: fill_like(p, 0, storage_dtype(working_dtype(p.dtype), self.accumulator_dtype))
+            for i, p in scope.require_params(self.name).items()
+        }
+        _, skip_state = self._should_skip({i: widen(z) for i, z in zeros.items()}, scope)
+        return {
+            "mini_step": scope.count,
+            "gradient_step": scope.count,
+            "acc_grads": scope.layout.build(zeros),
+            "skip_state": skip_state,
+        }
+
+    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+        seen, made = node.own["mini_step"], node.own["gradient_step"]
+        scope = scope.replace(count=made)
+        skip, skip_state = self._should_skip(grads, scope)
+        go = ~skip & (seen + 1 >= scope.scalar(self.every_k_schedule, "every_k_schedule"))
+
+        view = scope.layout.view(node.own["acc_grads"], f"{scope.name}: the state")
+        weight = 1 / (seen + 1).astype(float) if self.use_grad_mean else None
+        totals = {
+            i: _gather(check_stored(view[i], g, i, scope), g, seen == 0, weight, skip)
+            for i, g in grads.items()
+        }
+        own = {
+            "mini_step": jnp.where(go, 0, jnp.where(skip, seen, seen + 1)),
+            "gradient_step": jnp.where(go, increment(made), made),
+            "acc_grads": view.replace(totals),
+            "skip_state": skip_state,
+        }
+        inner = advance_if(go, self.opt, self._totals(grads, own, scope), node.parts[0], scope)
+        return Node(own, (inner,), (go, made))
+
+    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+        go, made = node.note
+        totals = self._totals(grads, node.own, scope)
+        return emit_if(go, self.opt, totals, node.parts[0], scope.replace(count=made))
+
+    def _totals(self, grads: Leaves, own: Any, scope: Scope) -> Leaves:
+        view = scope.layout.view(own["acc_grads"], f"{scope.name}: the state")
+        return {i: cast(view[i], g.dtype) for i, g in grads.items()}
+
+    def _should_skip(self, grads: Leaves, scope: Scope) -> tuple[Array, Any]:
+        if self.should_skip_update_fn is None:
+            return jnp.asarray(False), None
+        params = None if scope.params is None else scope.layout.build(scope.select(scope.params))
+        skip, info = self.should_skip_update_fn(scope.layout.build(grads), scope.count, params)
+        message = "MultiSteps: should_skip_update_fn must return one bool first."
+        chex.assert_rank(skip, 0, custom_message=message, exception_type=ValueError)
+        return jnp.asarray(skip, bool), info
+
+
+@jax.jit
+def _gather(stored: Array, g: Array, first: Array, weight: Array | None, skip: Array) -> Array:
+    # A window starts by overwriting the last one, so nothing from it survives, NaN included.
+    total = jnp.where(first, 0, stored.astype(g.dtype))
+    total += g if weight is None else (g - total) * weight.astype(g.real.dtype)
+    return jnp.where(skip, stored, total.astype(stored.dtype))

@@ -1,0 +1,53 @@
+"""Running a transformation on some steps only, without leaving its buffers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from gradtx.core.link import Link, Node
+from gradtx.core.scope import Leaves, Scope
+
+
+def advance_if(go: Array, inner: Link, grads: Leaves, node: Node, scope: Scope) -> Node:
+    """`inner`'s next node if `go`, and else its old state with zeros for notes."""
+    # Jitted so that asking for the notes' shapes does not trace the step a second time.
+    advance = jax.jit(lambda: inner.advance(grads, node, scope))
+    shapes = advance.eval_shape()
+    return lax.cond(go, advance, lambda: _with_blank_notes(node, shapes))
+
+
+def emit_if(go: Array, inner: Link, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+    """`inner`'s updates if `go`, and else zeros."""
+    inner, grads, node, params = _derivative_if(go, (inner, grads, node, scope.params))
+    return zero_unless(go, inner.emit(grads, node, scope.replace(params=params)))
+
+
+def zero_unless(go: Array, leaves: Leaves) -> Leaves:
+    return {i: jnp.where(go, leaf, 0) for i, leaf in leaves.items()}
+
+
+def _with_blank_notes(node: Node, shapes: Node) -> Node:
+    parts = tuple(map(_with_blank_notes, node.parts, shapes.parts))
+    return Node(node.own, parts, jax.tree.map(jnp.zeros_like, shapes.note))
+
+
+@jax.custom_jvp
+def _derivative_if(go: Array, tree: Any) -> Any:
+    """`tree`, with no derivative unless `go`: a discarded update may be NaN, and so is 0·NaN."""
+    return tree
+
+
+def _derivative_if_jvp(primals: tuple[Array, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    go, tree = primals
+
+    def gated(tangent: Any) -> Any:
+        is_zero = isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0
+        return tangent if is_zero else jnp.where(go, tangent, 0)
+
+    return _derivative_if(go, tree), jax.tree.map(gated, tangents[1])
+
+
+_derivative_if.defjvp(_derivative_if_jvp, symbolic_zeros=True)

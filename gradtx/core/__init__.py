@@ -1,0 +1,1 @@
+"""The transformation type, and the driver that lifts rules to pytrees."""

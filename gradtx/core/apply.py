@@ -1,0 +1,46 @@
+"""Adding updates to params."""
+
+from typing import Any
+
+import jax
+from jax import Array
+
+from gradtx.core.compiled import compiled
+from gradtx.core.layout import Layout
+from gradtx.core.leaves import is_float0, misfit
+from gradtx.core.scope import Leaves
+from gradtx.tree import PyTree
+
+
+def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+    """params + updates, in the params' dtypes. A leaf whose update is `None` stays as it is.
+
+    >>> gradtx.apply_updates({"w": jnp.ones(2), "name": "net"}, {"w": jnp.ones(2), "name": None})
+    {'name': 'net', 'w': Array([2., 2.], dtype=float32)}
+    """
+    treedef: Any
+    leaves, treedef = jax.tree.flatten(params, lambda x: x is None)
+    for i, leaf in _changed_leaves(params, updates).items():
+        leaves[i] = leaf
+    return treedef.unflatten(leaves)
+
+
+@compiled
+def _changed_leaves(params: PyTree, updates: PyTree) -> Leaves:
+    layout = Layout(params, is_leaf=lambda _: False)
+    given = layout.view(updates, "apply_updates: the update")
+    changed = {}
+    for i, param in enumerate(layout.leaves):
+        if param is None or (update := given[i]) is None:
+            continue
+        if problem := misfit(update, param):
+            raise ValueError(f"apply_updates: the update of {layout.describe(i)} {problem}")
+        if not is_float0(update) and update.dtype != bool:
+            changed[i] = _add(param, update)
+    return changed
+
+
+@jax.jit
+def _add(param: Array, update: Array) -> Array:
+    with jax.numpy_dtype_promotion("standard"):
+        return (param + update).astype(param.dtype)

@@ -1,0 +1,134 @@
+"""`init` and `update` for any link: from the user's pytrees to clean leaves, and back."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx.core.compiled import compiled
+from gradtx.core.layout import Layout, View
+from gradtx.core.leaves import cast, is_float, is_float0, misfit
+from gradtx.core.link import Link, Node
+from gradtx.core.reach import check_no_raw_gradients, reach, stepped, unread
+from gradtx.core.rounding import Unrounded, start_unrounded
+from gradtx.core.scope import Leaves, Scope
+from gradtx.core.state import State, pack, unpack
+from gradtx.numerics import increment, is_narrow, reread, working_dtype
+from gradtx.tree import PyTree
+
+_reread = jax.jit(reread)
+
+
+@compiled
+def init(tx: Link, params: PyTree) -> State:
+    layout = Layout(params)
+    floats = _float_leaves(layout)
+    scope = Scope(tx.name, layout, frozenset(floats), floats, jnp.zeros((), jnp.int32))
+    links = reach(tx, scope)
+    check_no_raw_gradients(links, scope)
+    node = _start(tx, scope.only(scope.members - unread(links)))
+    return State(scope.count, pack(tx, node), start_unrounded(stepped(links), scope))
+
+
+def _start(link: Link, scope: Scope) -> Node:
+    return Node(link.start(scope), tuple(map(_start, link.parts, link.scopes(scope))))
+
+
+@compiled
+def update(
+    tx: Link, grads: PyTree, state: State, params: PyTree, extra: Mapping[str, Any]
+) -> tuple[PyTree, State]:
+    _check_keywords(tx, extra)
+    layout = Layout(grads if params is None else params)
+    floats = None if params is None else _float_leaves(layout)
+    scope = Scope(tx.name, layout, frozenset(), floats, cast(state.count, jnp.int32), extra=extra)
+    given = layout.view(grads, f"{tx.name}: the gradient")
+    raw, held = _sort_gradients(given, scope)
+    scope = scope.replace(members=frozenset(raw))
+    links = reach(tx, scope)
+    check_no_raw_gradients(links, scope)
+
+    unrounded = Unrounded(state.unrounded, scope)
+    dtypes = _param_dtypes(raw, stepped(links), unrounded, scope)
+    scope = scope.replace(dtypes={i: (raw[i].dtype, dtype) for i, dtype in dtypes.items()})
+    scope = scope.only(scope.members - unread(links))
+
+    def working(leaves: Leaves) -> Leaves:
+        return {i: cast(g, working_dtype(dtypes[i])) for i, g in scope.select(leaves).items()}
+
+    node = tx.advance(working(raw), unpack(tx, state.links), scope)
+    again = raw if tx.inert else {i: _reread(g) for i, g in scope.select(raw).items()}
+    steps = tx.emit(working(again), node, scope.replace(final=True))
+
+    moves, sums = unrounded.add(steps, floats)
+    updates = {i: cast(step, dtypes[i]) for i, step in steps.items() if i not in moves} | moves
+    frozen = {i: jnp.zeros_like(g, dtypes[i]) for i, g in raw.items() if i not in updates}
+    new_state = State(increment(scope.count), pack(tx, node), sums)
+    return given.replace(updates | frozen | held), new_state
+
+
+def _float_leaves(layout: Layout) -> Leaves:
+    return {i: leaf for i, leaf in enumerate(layout.leaves) if is_float(leaf)}
+
+
+def _sort_gradients(given: View, scope: Scope) -> tuple[Leaves, Leaves]:
+    """The gradients that take part in the step, and zero updates for integer leaves."""
+    raw, held = {}, {}
+    for i, leaf in enumerate(scope.layout.leaves):
+        if (g := given[i]) is None:
+            continue
+        param = None if scope.params is None else leaf
+        problem = misfit(g, param)
+        if scope.params is not None and param is None:
+            problem = "is an array, but the parameter is None."
+        elif not problem and param is None and not (is_float(g) or is_float0(g) or g.weak_type):
+            problem = (
+                f"is {g.dtype}. Make it a float, or pass the params so that its type is known."
+            )
+        if problem:
+            raise scope.error(f"the gradient of {scope.layout.describe(i)} {problem}")
+        if is_float(g):
+            raw[i] = g
+        elif not is_float0(g) and (param is None or is_float(param)):
+            raw[i] = g.astype(float)
+        else:
+            # Adding False keeps any type, whichever library applies the update.
+            is_integer = isinstance(param, jax.Array) and jnp.issubdtype(param.dtype, jnp.integer)
+            held[i] = jnp.zeros(g.shape, param.dtype if is_integer else bool)  # type: ignore
+    return raw, held
+
+
+def _param_dtypes(
+    raw: Leaves, stepped: frozenset[int], unrounded: Unrounded, scope: Scope
+) -> dict[int, np.dtype]:
+    """Each parameter's type, which its update will have. Without params, the state tells."""
+    dtypes = {}
+    for i, g in raw.items():
+        narrow = unrounded.dtype(i)
+        if scope.params is None:
+            dtypes[i] = narrow or (working_dtype(g.dtype) if i in stepped else g.dtype)
+            continue
+        dtypes[i] = scope.params[i].dtype
+        if narrow is None and i in stepped and is_narrow(dtypes[i]):
+            raise scope.error(
+                f"{scope.layout.describe(i)} is {dtypes[i]}, but was not at init, so its small "
+                "steps would be lost. Cast the params before calling init."
+            )
+    return dtypes
+
+
+def _check_keywords(tx: Link, extra: Mapping[str, Any]) -> None:
+    links = list(tx.walk())
+    known = ["params", *(name for link in links for name in link.extra_args)]
+    for name in extra:
+        if not any(link.takes(name) for link in links):
+            close = difflib.get_close_matches(name, known, n=1)
+            advice = f" Did you mean {close[0]!r}?" if close else ""
+            raise TypeError(f"{tx.name}: no link takes the argument {name!r} of update.{advice}")
+    for link in links:
+        for name in link.extra_args:
+            if name not in extra:
+                raise TypeError(f"{tx.name}: {link.name} needs update(..., {name}=...).")

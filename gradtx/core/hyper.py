@@ -1,0 +1,180 @@
+"""Hyperparameters: how they are declared, checked and read at a given step."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from gradtx.core.module import Module, data
+
+Hyper = Any
+"""A number, an array, a schedule, or a tree of those that is a prefix of the params."""
+
+
+class Schedule(Module):
+    """A function of the number of updates made so far, whose own numbers are pytree leaves."""
+
+    def __call__(self, count: ArrayLike) -> Array:
+        return jnp.asarray(self.at(jnp.asarray(count, float)))
+
+    def at(self, step: Array) -> ArrayLike:
+        """The value after `step` updates. `step` is a float."""
+        raise NotImplementedError(f"{self.name} must define at(step).")
+
+    def levels(self) -> tuple[ArrayLike, ...]:
+        """Values that the schedule takes, to be checked against a hyperparameter's range."""
+        return ()
+
+
+class FunctionSchedule(Schedule):
+    """A plain function, in the place of a schedule."""
+
+    function: Partial = data(convert=lambda f: f if isinstance(f, Partial) else Partial(f))
+
+    def __call__(self, count: ArrayLike) -> Array:
+        return jnp.asarray(self.function(count))
+
+    def __repr__(self) -> str:
+        return repr(self.function.func)
+
+
+class Decay(Module):
+    """The decay β of a moving average, held as `rate` = 1 − β to keep its digits near 1."""
+
+    rate: Array = data()
+
+    @property
+    def value(self) -> Array:
+        """β itself."""
+        return 1 - self.rate
+
+    def average(self, old: Array, new: Array) -> Array:
+        """β·old + (1 − β)·new."""
+        return (old - self.rate * old) + self.rate * new
+
+
+def is_setting(node: Any) -> bool:
+    """Whether a node of a hyperparameter's tree is one value, though it has leaves of its own."""
+    return isinstance(node, Schedule | Decay | Partial)
+
+
+def map_settings(function: Callable[[Any], Any], value: Hyper) -> Hyper:
+    """Applies `function` to each number, array and schedule of a hyperparameter."""
+    return jax.tree.map(function, value, is_leaf=is_setting)
+
+
+def value_at(value: Hyper, count: ArrayLike) -> Hyper:
+    """A hyperparameter with its schedules read at `count`."""
+    return map_settings(lambda x: x(count) if isinstance(x, Schedule) else x, value)
+
+
+def as_schedule(function: Callable[[Any], Any]) -> Schedule:
+    """Any function of the count, as a schedule."""
+    if not callable(function):
+        raise ValueError(f"must be a function of the step count, got {function!r}.")
+    return function if isinstance(function, Schedule) else FunctionSchedule(Partial(function))
+
+
+def as_number(x: Any) -> Any:
+    """A float or an array of floats, so that `jax.grad` can take it."""
+    dtype = getattr(x, "dtype", np.dtype(type(x)) if isinstance(x, int | float) else None)
+    if dtype is None or not any(jnp.issubdtype(dtype, t) for t in (jnp.floating, jnp.integer)):
+        raise ValueError(f"must be a real number, got {x!r}.")
+    if not isinstance(x, jax.Array):
+        # Flax NNX keeps an optimizer as a static attribute, where arrays are refused.
+        return float(x) if np.ndim(x) == 0 else np.array(x, float)
+    return x if jnp.issubdtype(dtype, jnp.floating) else x.astype(float)
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The values that a hyperparameter may take. Traced values are not checked."""
+
+    at_least: float = -math.inf
+    at_most: float = math.inf
+    below: float = math.inf
+    infinite: bool = False
+    whole: bool = False
+    hint: str = ""
+
+    def check(self, x: Any) -> None:
+        if isinstance(x, jax.core.Tracer):
+            return
+        values = np.asarray(x, float)
+        valid = (values >= self.at_least) & (values <= self.at_most)
+        if not self.infinite:
+            valid &= np.isfinite(values) & (values < self.below)
+        if self.whole:
+            valid &= values == np.floor(values)
+        if not valid.all():
+            raise ValueError(f"must be {self}, got {values[~valid][0]}. {self.hint}".strip())
+
+    def __str__(self) -> str:
+        bounds = {"at least": self.at_least, "at most": self.at_most, "below": self.below}
+        limits = " and ".join(f"{k} {v:g}" for k, v in bounds.items() if math.isfinite(v))
+        kind = "a whole number" if self.whole else "a number" if self.infinite else "finite"
+        return f"{kind}, {limits}" if limits else kind
+
+
+def hyper(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
+    """Declares a hyperparameter. One whose default is `None` may be left out.
+
+    Args:
+        default: Its default.
+        **limits: Any of `at_least`, `at_most` and `below`; `infinite=True` to allow infinity;
+            `whole=True` to allow whole numbers only; a `hint` to add to the error.
+    """
+    allowed = Range(**limits)
+
+    def convert_setting(x: Any) -> Any:
+        if not callable(x):
+            allowed.check(x := as_number(x))
+            return x
+        schedule = as_schedule(x)
+        for level in schedule.levels():
+            allowed.check(level)
+        return schedule
+
+    def convert(value: Hyper) -> Hyper:
+        if value is None and default is not None:
+            raise ValueError("must be a real number, got None.")
+        return map_settings(convert_setting, value)
+
+    metadata = {"static": False, "convert": convert, "hyper": True}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def decay_rate(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
+    """Declares a moving average's decay, in [0, 1). A rule's maths sees it as a `Decay`."""
+    field = hyper(default, **(limits or {"at_least": 0, "below": 1}))
+    return dataclasses.field(default=default, metadata={**field.metadata, "decay": True})
+
+
+def number(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
+    """Declares a number that is a pytree leaf but no schedule, such as a schedule's own peak."""
+    allowed = Range(**limits)
+
+    def convert(x: Any) -> Any:
+        if x is not None or default is not None:
+            allowed.check(x := as_number(x))
+        return x
+
+    return data(default, convert=convert)
+
+
+def hyper_fields(module: Module, kind: str = "hyper") -> dict[str, Hyper]:
+    """The hyperparameters that a module holds, or with `kind="decay"` only its decays."""
+    names = [field.name for field in dataclasses.fields(module) if kind in field.metadata]
+    return {name: value for name in names if (value := getattr(module, name)) is not None}
+
+
+def as_decay(x: Any) -> Any:
+    """A number as a `Decay`. Python floats are subtracted from 1 in float64."""
+    return x if is_setting(x) else Decay(1 - x)

@@ -1,0 +1,114 @@
+"""Leaves by position and by path, and the matching of one tree against another.
+
+Trees are matched by path and not by container type, because frameworks show the same model in
+several wrappings: Flax NNX hands `init` boxed arrays and `update` bare ones, and a restored
+checkpoint has dicts and lists in the place of custom classes.
+"""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from gradtx.tree import PyTree
+
+Path = tuple[str, ...]
+
+
+def is_sparse(x: Any) -> bool:
+    """Whether x is a sparse matrix of JAX's or SciPy's."""
+    return type(x).__module__.startswith(("jax.experimental.sparse", "scipy.sparse"))
+
+
+class Layout:
+    """A flattened tree in which `None` is a leaf, so that positions hold when leaves drop out."""
+
+    treedef: Any
+
+    def __init__(self, tree: PyTree, is_leaf: Callable[[Any], bool] = is_sparse) -> None:
+        self.tree = tree
+        self._is_leaf = lambda x: x is None or is_leaf(x)
+        self.leaves, self.treedef = jax.tree.flatten(tree, self._is_leaf)
+
+    @cached_property
+    def _keys(self) -> list[tuple[Any, ...]]:
+        keys = [key for key, _ in jax.tree.leaves_with_path(self.tree, self._is_leaf)]
+        siblings = collections.Counter(key[:-1] for key in keys)
+        box = (jax.tree_util.GetAttrKey("value"),)
+        return [k[:-1] if k[-1:] == box and siblings[k[:-1]] == 1 else k for k in keys]
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        """Each leaf's path, as strings."""
+        return [tuple(jax.tree_util.keystr((k,), simple=True) for k in key) for key in self._keys]
+
+    def describe(self, index: int) -> str:
+        """A leaf's place, as the user would write it."""
+        return "params" + jax.tree_util.keystr(self._keys[index])
+
+    def build(self, values: Mapping[int, Any]) -> PyTree:
+        """A tree of this shape that holds `values`, and `None` elsewhere."""
+        return self.treedef.unflatten(values.get(i) for i in range(len(self.leaves)))
+
+    def view(self, tree: PyTree, what: str) -> "View":
+        """Matches `tree` leaf for leaf. On either side, `None` may stand for a whole subtree."""
+        other = Layout(tree)
+        if other.treedef == self.treedef:
+            return View(other, {i: i for i in range(len(self.leaves))})
+        found, missing = self._find_in(other)
+        _, unexpected = other._find_in(self)
+        problems = [f"lacks {self.describe(i)}" for i in missing[:3]]
+        problems += [f"has an unexpected {other.describe(i)}" for i in unexpected[:3]]
+        if problems:
+            raise ValueError(f"{what} has another tree structure: it {' and '.join(problems)}.")
+        return View(other, found)
+
+    def _find_in(self, other: "Layout") -> tuple[dict[int, int], list[int]]:
+        positions = {path: j for j, path in enumerate(other.paths)}
+        absent = {path for path, j in positions.items() if other.leaves[j] is None}
+        found = {i: positions[path] for i, path in enumerate(self.paths) if path in positions}
+        return found, [
+            i
+            for i, path in enumerate(self.paths)
+            if i not in found and self.leaves[i] is not None and absent.isdisjoint(_prefixes(path))
+        ]
+
+    def spread(self, prefix: "Layout", members: Iterable[int], what: str) -> dict[int, Any]:
+        """Gives each member the leaf of a prefix tree that stands over it."""
+        known = {start for path in self.paths for start in _prefixes(path)}
+        absent = {path for path, leaf in zip(self.paths, self.leaves, strict=True) if leaf is None}
+        values = {}
+        for j, (path, leaf) in enumerate(zip(prefix.paths, prefix.leaves, strict=True)):
+            if leaf is None:
+                continue
+            if self.leaves and path not in known and absent.isdisjoint(_prefixes(path)):
+                raise ValueError(f"{what} names {prefix.describe(j)}, which does not exist.")
+            values[path] = leaf
+        spread = {}
+        for i in members:
+            above = [start for start in _prefixes(self.paths[i]) if start in values]
+            if not above:
+                raise ValueError(f"{what} has no value for {self.describe(i)}.")
+            spread[i] = values[above[-1]]
+        return spread
+
+
+class View:
+    """A tree, addressed by the positions of the layout that it was matched against."""
+
+    def __init__(self, layout: Layout, positions: dict[int, int]) -> None:
+        self._layout, self._positions = layout, positions
+
+    def __getitem__(self, index: int) -> Any:
+        return self._layout.leaves[self._positions[index]] if index in self._positions else None
+
+    def replace(self, values: Mapping[int, Any]) -> PyTree:
+        """The tree in its own containers, with some leaves changed."""
+        changed = {self._positions[i]: value for i, value in values.items()}
+        return self._layout.build(dict(enumerate(self._layout.leaves)) | changed)
+
+
+def _prefixes(path: Path) -> list[Path]:
+    return [path[:length] for length in range(len(path) + 1)]

@@ -1,0 +1,136 @@
+"""The protocol between the driver and the parts of a transformation.
+
+A step has two phases. `advance` computes the new state from the gradients, and `emit` computes the
+updates from the gradients and the *new* state. Since no update reads an old buffer, XLA can
+overwrite the state where it lies; and a link that may skip a step puts only `advance` under a
+`lax.cond`, whose results would otherwise each need a buffer.
+"""
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+from jax import Array
+
+from gradtx.core.hyper import Hyper, as_decay, hyper_fields, map_settings, value_at
+from gradtx.core.module import Module
+from gradtx.core.scope import Leaves, Scope
+
+
+class Node(NamedTuple):
+    """One link's state during a call, with those of its parts."""
+
+    own: Any
+    parts: tuple["Node", ...] = ()
+    note: Any = None
+    """What `advance` hands to `emit` besides the state. It is never stored."""
+
+
+class Role(enum.Enum):
+    """What a link does to the leaves that it touches, where others need to know."""
+
+    RATE = enum.auto()  # turns them into a step
+    SCALE = enum.auto()  # multiplies them by a number that may be a rate
+    ZERO = enum.auto()
+    FREEZE = enum.auto()
+    BYPASS = enum.auto()  # lets them pass by its inner transformation
+    UNKNOWN = enum.auto()
+
+
+class Link(Module):
+    """A transformation, as the driver and the combinators see it."""
+
+    role: ClassVar[Role | None] = None
+    extra_args: ClassVar[tuple[str, ...]] = ()
+    """The keyword arguments of `update` that the link needs."""
+
+    # Structure
+
+    @property
+    def stateful(self) -> bool:
+        """Whether the link itself has an entry in the state."""
+        return False
+
+    @property
+    def tree_wide(self) -> bool:
+        """Whether one leaf's gradient can affect another's update."""
+        return False
+
+    @property
+    def parts(self) -> list["Link"]:
+        """The links directly inside this one."""
+        return [part for part in self._split()[0] if isinstance(part, Link)]
+
+    def with_parts(self, parts: Sequence["Link"]) -> Self:
+        leaves, treedef = self._split()
+        new = iter(parts)
+        return treedef.unflatten(next(new) if isinstance(x, Link) else x for x in leaves)
+
+    def _split(self) -> tuple[list[Any], Any]:
+        return jax.tree.flatten(self, lambda x: isinstance(x, Link) and x is not self)
+
+    def part_names(self) -> Sequence[str | None]:
+        """The key under which each part's state is nested, if it is."""
+        return [None] * len(self.parts)
+
+    def walk(self) -> Iterator["Link"]:
+        """This link and all links inside it."""
+        yield self
+        for part in self.parts:
+            yield from part.walk()
+
+    @property
+    def inert(self) -> bool:
+        """Whether `advance` has nothing to do, here or inside."""
+        return not any(link.stateful or link.tree_wide for link in self.walk())
+
+    def takes(self, keyword: str) -> bool:
+        """Whether the link reads this keyword argument of `update`."""
+        return keyword in self.extra_args
+
+    # Routing
+
+    def touches(self, scope: Scope) -> frozenset[int]:
+        """The leaves to which `role` applies."""
+        return scope.members
+
+    def routes(self, scope: Scope) -> list[Scope]:
+        """The leaves that the link sends to each part."""
+        return [scope] * len(self.parts)
+
+    def scopes(self, scope: Scope) -> list[Scope]:
+        """The leaves that each part has to work on: `routes`, less frozen ones."""
+        return self.routes(scope)
+
+    # Hyperparameters
+
+    def prepared(self, fixed: bool) -> "Link":
+        """The link as it enters `jit`, where Python floats become float32.
+
+        With `fixed`, Python numbers are constants, and a link that they turn off may drop out.
+        """
+        decays = {k: map_settings(as_decay, v) for k, v in hyper_fields(self, "decay").items()}
+        return self.with_parts([part.prepared(fixed) for part in self.parts])._with(**decays)
+
+    def current(self, field: str, own: Any, count: Array) -> Hyper:
+        """The value of a hyperparameter that the next update starts from."""
+        return value_at(getattr(self, field), count)
+
+    def inner_count(self, own: Any, count: Array) -> Array:
+        """How many updates the parts have made, when this link has made `count`."""
+        return count
+
+    # The step
+
+    def start(self, scope: Scope) -> Any:
+        """The link's own entry in a new state."""
+        return None
+
+    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+        """The state after this step."""
+        return node
+
+    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+        """The updates, given the node that `advance` returned."""
+        raise NotImplementedError

@@ -1,0 +1,74 @@
+"""Keeps the steps that are too small for a 16-bit parameter.
+
+The state holds each such parameter in float32 as well. The step is added there, and the update is
+the move that takes the parameter to the rounded sum. This is Kahan summation with the sum stored
+in the place of the error, which lets it work when `update` is called without the params.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gradtx.core.layout import View
+from gradtx.core.leaves import check_stored, widen
+from gradtx.core.scope import Leaves, Scope
+from gradtx.numerics import is_narrow, reread, round_to, straight_through
+from gradtx.tree import PyTree
+
+
+def start_unrounded(stepped: Iterable[int], scope: Scope) -> Any:
+    """The first value of `State.unrounded`."""
+    if not scope.layout.leaves:
+        # `optax.tree_map_params` learns the state's structure from a tree without leaves. Where
+        # that shows one array, it accepts any subtree.
+        return jnp.zeros(())
+    groups: dict[str, Leaves] = {}
+    for i in stepped:
+        if is_narrow((param := scope.layout.leaves[i]).dtype):
+            groups.setdefault(param.dtype.name, {})[i] = widen(param)
+    return {name: scope.layout.build(group) for name, group in groups.items()}
+
+
+class Unrounded:
+    """`State.unrounded` during one update."""
+
+    def __init__(self, trees: PyTree, scope: Scope) -> None:
+        self._trees, self._scope = trees, scope
+        what = f"{scope.name}: the state"
+        groups = trees.items() if scope.layout.leaves else ()
+        self._views: dict[str, View] = {k: scope.layout.view(tree, what) for k, tree in groups}
+
+    def dtype(self, index: int) -> np.dtype | None:
+        """The type that a 16-bit parameter had at `init`."""
+        names = [name for name, view in self._views.items() if view[index] is not None]
+        return jnp.dtype(names[0]) if names else None
+
+    def add(self, steps: Leaves, params: Leaves | None) -> tuple[Leaves, PyTree]:
+        """The updates of the 16-bit leaves among `steps`, and the new trees."""
+        updates, trees = {}, {}
+        for name, view in self._views.items():
+            sums = {}
+            for i, step in steps.items():
+                if view[i] is not None:
+                    stored = check_stored(view[i], step, i, self._scope)
+                    param = None if params is None else params[i]
+                    dtype = jnp.dtype(name) if param is None else param.dtype
+                    updates[i], sums[i] = _add(step, stored, param, dtype)
+            trees[name] = view.replace(sums)
+        return updates, trees or self._trees
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _add(step: Array, stored: Array, param: Array | None, dtype: np.dtype) -> tuple[Array, Array]:
+    rounded = round_to(stored, dtype)
+    before = rounded if param is None else param.astype(stored.dtype)
+    step = step.astype(stored.dtype)
+    # Where something else has changed the parameter, the stored value is out of date.
+    total = lax.stop_gradient(jnp.where(rounded == before, stored, before) + step)
+    move = round_to(reread(total), dtype) - before
+    return straight_through(move, step).astype(dtype), total

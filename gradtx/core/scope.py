@@ -1,0 +1,97 @@
+"""What a link may know about the call that it is part of."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+from jax import Array
+
+from gradtx.core.hyper import Decay, Hyper, as_decay, is_setting, map_settings, value_at
+from gradtx.core.labels import Labels
+from gradtx.core.layout import Layout
+
+Leaves = dict[int, Array]
+"""Arrays by their position in the layout. A leaf that takes no part in the step is absent."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """The leaves that reach a link, and their surroundings."""
+
+    name: str
+    """The outermost transformation's name, which heads error messages."""
+    layout: Layout
+    members: frozenset[int]
+    params: Leaves | None
+    count: Array
+    """How many updates came before this one."""
+    leaf_counts: tuple[Array, Leaves] | None = None
+    """Under `count_per_leaf`: all leaves' step numbers, and each leaf's index into them."""
+    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    dtypes: Mapping[int, tuple[np.dtype, np.dtype]] = dataclasses.field(default_factory=dict)
+    """The types that each gradient and its parameter came in."""
+    final: bool = False
+    """Whether the updates being formed are the result, and not input to a later link's state."""
+    _labels: dict[Labels, dict[int, Hashable]] = dataclasses.field(default_factory=dict)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def only(self, members: Iterable[int]) -> Self:
+        return self.replace(members=self.members.intersection(members))
+
+    def select(self, leaves: Leaves) -> Leaves:
+        return {i: leaf for i, leaf in leaves.items() if i in self.members}
+
+    def error(self, problem: str) -> ValueError:
+        return ValueError(f"{self.name}: {problem}")
+
+    def require_params(self, user: str) -> Leaves:
+        if self.params is None:
+            raise self.error(f"{user} needs the params. Call update(grads, state, params).")
+        return self.select(self.params)
+
+    def labels(self, labels: Labels, what: str) -> dict[int, Hashable]:
+        """Each member's label. Routing asks many times, so answers are kept for the call."""
+        known = self._labels.setdefault(labels, {})
+        if missing := self.members - known.keys():
+            known |= labels.resolve(self.layout, missing, f"{self.name}: {what}")
+        return {i: known[i] for i in self.members}
+
+    def masked(self, mask: Labels) -> frozenset[int]:
+        """The members for which `mask` is true."""
+        labels = self.labels(mask, "the mask")
+        for i, label in labels.items():
+            if label not in (True, False):
+                raise self.error(f"the mask of {self.layout.describe(i)} is {label!r}, not a bool.")
+        return frozenset(i for i, label in labels.items() if label)
+
+    def per_leaf(self, value: Hyper, what: str, leaves: Leaves, decay: bool = False) -> Leaves:
+        """A hyperparameter's current value for each of `leaves`."""
+        value = value_at(value, self.count)
+        settings = Layout(map_settings(as_decay, value) if decay else value, is_setting)
+        if settings.paths == [()]:
+            values: dict[int, Any] = dict.fromkeys(leaves, settings.tree)
+        else:
+            values = self.layout.spread(settings, leaves, f"{self.name}: {what}")
+        for i, setting in values.items():
+            shape = getattr(setting.rate if isinstance(setting, Decay) else setting, "shape", ())
+            if shape and not _broadcasts_to(shape, leaves[i].shape):
+                raise self.error(
+                    f"{what} has shape {shape}, which does not fit {self.layout.describe(i)} of "
+                    f"shape {leaves[i].shape}. To try several values at once, use jax.vmap."
+                )
+        return values
+
+    def scalar(self, value: Hyper, what: str) -> Array:
+        """The current value of a hyperparameter that holds for the whole tree."""
+        value = value_at(value, self.count)
+        if getattr(value, "shape", None) != ():
+            raise self.error(f"{what} holds for the whole tree, so it must be a single number.")
+        return value
+
+
+def _broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)

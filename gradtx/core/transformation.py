@@ -1,0 +1,128 @@
+"""The public type of every transformation, and the adapter for those of other libraries."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, ClassVar
+
+import jax
+
+from gradtx.core import driver
+from gradtx.core.leaves import widen
+from gradtx.core.link import Link, Node, Role
+from gradtx.core.module import static
+from gradtx.core.scope import Leaves, Scope
+from gradtx.core.state import State, as_state
+from gradtx.tree import PyTree
+
+
+class GradientTransformation(Link):
+    """An `(init, update)` pair of pure functions, and a pytree of its own hyperparameters.
+
+    `GradientTransformation(init, update)` makes one from two functions that follow optax's
+    protocol. A `Rule` is shorter, and runs in place.
+
+    >>> init, update = gradtx.sgd(0.5)
+    >>> update({"w": 1.0}, init({"w": 0.0}))[0]
+    {'w': Array(-0.5, dtype=float32)}
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return object.__new__(Foreign if cls is GradientTransformation else cls)
+
+    def init(self, params: PyTree) -> State:
+        """The state before the first update."""
+        return driver.init(self._prepared, params)
+
+    def update(
+        self, updates: PyTree, state: State, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, State]:
+        """Turns gradients into updates, and returns them with the next state."""
+        state = as_state(state, self.name)
+        fixed = params is None or isinstance(state.count, jax.core.Tracer)
+        tx = self._prepared_fixed if fixed else self._prepared
+        return driver.update(tx, updates, state, params, extra)
+
+    def __iter__(self) -> Iterator[Callable[..., Any]]:
+        return iter((self.init, self.update))
+
+    @cached_property
+    def _prepared(self) -> Link:
+        return self.prepared(fixed=False)
+
+    @cached_property
+    def _prepared_fixed(self) -> Link:
+        return self.prepared(fixed=True)
+
+
+class Foreign(GradientTransformation):
+    """Two functions that follow optax's protocol. They see 16-bit leaves as float32."""
+
+    init_fn: Callable[..., Any] = static()
+    update_fn: Callable[..., Any] = static()
+
+    role: ClassVar[Role] = Role.UNKNOWN
+
+    def __init__(self, init: Callable[..., Any], update: Callable[..., Any]) -> None:
+        vars(self).update(init_fn=init, update_fn=update)
+
+    @property
+    def name(self) -> str:
+        # optax's functions are closures, named after the factory that made them.
+        parts = getattr(self.init_fn, "__qualname__", "custom").split(".<locals>.")
+        return parts[max(len(parts) - 2, 0)]
+
+    @property
+    def stateful(self) -> bool:
+        return True
+
+    @property
+    def tree_wide(self) -> bool:
+        return True
+
+    def takes(self, keyword: str) -> bool:
+        accepted = inspect.signature(self.update_fn).parameters
+        return keyword in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
+
+    def start(self, scope: Scope) -> Any:
+        state = self.init_fn(self._params(scope))
+        return None if _is_empty(state) else state
+
+    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+        tree, params = scope.layout.build(grads), self._params(scope)
+        state = self.init_fn(tree) if node.own is None else node.own
+        if node.own is None and not _is_empty(state):
+            raise scope.error(
+                f"the state has no entry {self.name!r}, so another optimizer made it."
+            )
+        extra = {name: value for name, value in scope.extra.items() if self.takes(name)}
+        updates, state = self.update_fn(tree, state, params, **extra)
+        view = scope.layout.view(updates, f"{scope.name}: the update from {self.name}")
+        result = {i: view[i] for i in grads if view[i] is not None}
+        return Node(None if node.own is None else state, note=result)
+
+    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+        return node.note
+
+    def _params(self, scope: Scope) -> PyTree:
+        if scope.params is None:
+            return None
+        return scope.layout.build({i: widen(p) for i, p in scope.select(scope.params).items()})
+
+
+def _is_empty(state: PyTree) -> bool:
+    treedef: Any = jax.tree.structure(state)
+    return (treedef.num_nodes, treedef.num_leaves) == (1, 0)
+
+
+def as_transformation(tx: Any) -> GradientTransformation:
+    """Takes any `(init, update)` pair, or any object with those two methods."""
+    if isinstance(tx, GradientTransformation):
+        return tx
+    pair = (tx.init, tx.update) if hasattr(tx, "init") and hasattr(tx, "update") else tx
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(callable, pair))):
+        advice = " Did you forget to call it?" if callable(tx) else ""
+        raise ValueError(f"must be a transformation or an (init, update) pair, got {tx!r}.{advice}")
+    owner: Any = getattr(pair[1], "__self__", None)
+    is_ours = isinstance(owner, GradientTransformation) and tuple(pair) == tuple(owner)
+    return owner if is_ours else Foreign(*pair)

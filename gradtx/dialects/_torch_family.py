@@ -1,0 +1,55 @@
+"""The compositions that torch and early libtorch share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradtx.combinators.chain import chain
+from gradtx.combinators.complex import split_real_and_imaginary
+from gradtx.combinators.counts import count_per_leaf
+from gradtx.core.hyper import Hyper
+from gradtx.core.module import FieldError
+from gradtx.core.transformation import GradientTransformation
+from gradtx.optimizers.recipe import Links
+from gradtx.rules.adam import scale_by_adam, scale_by_amsgrad
+from gradtx.rules.decay import add_decayed_weights
+from gradtx.rules.momentum import trace
+from gradtx.rules.scaling import ScaleByLearningRate, negate
+
+LR = "scale_by_learning_rate.learning_rate"
+
+
+def step(
+    direction: GradientTransformation | None,
+    lr: Hyper,
+    weight_decay: Hyper,
+    maximize: bool,
+    decoupled: bool = False,
+) -> Links:
+    """What surrounds every direction: the sign, the weight decay and the rate."""
+    decay = add_decayed_weights(weight_decay)
+    middle = [direction, decay] if decoupled else [decay, direction]
+    return [negate() if maximize else None, *middle, ScaleByLearningRate(lr)]
+
+
+def elementwise(*links: GradientTransformation) -> GradientTransformation:
+    """Links that see complex leaves as two reals, and each leaf's own step count."""
+    return count_per_leaf(split_real_and_imaginary(chain(*links)))
+
+
+def momentum_direction(
+    momentum: Hyper, dampening: Hyper, nesterov: bool
+) -> GradientTransformation | None:
+    if momentum is None:
+        return None
+    return count_per_leaf(trace(momentum, nesterov, dampening=dampening))
+
+
+def adam_direction(
+    betas: Sequence[Hyper], eps: Hyper, amsgrad: bool, **placement: Any
+) -> GradientTransformation:
+    if not hasattr(betas, "__len__") or len(betas) != 2:
+        raise FieldError("adam", "betas", f"must be a pair, got {betas!r}.")
+    b1, b2 = betas
+    if amsgrad:
+        return elementwise(scale_by_amsgrad(b1, b2, eps, max_before_debias=True, **placement))
+    return elementwise(scale_by_adam(b1, b2, eps, **placement))

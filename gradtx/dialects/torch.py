@@ -1,0 +1,137 @@
+"""`torch.optim`, which higher's differentiable optimizers follow too.
+
+A `None` gradient skips its leaf, whose own step count stands still. A complex leaf is two
+independent reals. `momentum` defaults to `None`, which gives the numbers of torch's 0 and keeps no
+buffer. `foreach`, `fused`, `capturable` and `differentiable` are accepted, and change nothing.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from gradtx.combinators.chain import chain
+from gradtx.combinators.complex import split_real_and_imaginary
+from gradtx.core.hyper import Hyper
+from gradtx.core.module import FieldError
+from gradtx.dialects._torch_family import LR, adam_direction, elementwise, momentum_direction, step
+from gradtx.optimizers.recipe import Links, recipe
+from gradtx.rules.moments import scale_by_adadelta, scale_by_rms, scale_by_rss, scale_by_stddev
+from gradtx.rules.momentum import trace
+from gradtx.rules.scaling import scale_by_inverse_time
+
+__all__ = ["adadelta", "adagrad", "adam", "adamw", "rmsprop", "sgd"]
+
+
+@recipe(lr=LR, momentum="trace.decay")
+def sgd(
+    lr: Hyper = 1e-3,
+    momentum: Hyper = None,
+    dampening: Hyper = 0.0,
+    weight_decay: Hyper = 0.0,
+    nesterov: bool = False,
+    *,
+    maximize: bool = False,
+    **execution: bool | None,
+) -> Links:
+    """`torch.optim.SGD`: b = g at first, then μ·b + (1 − dampening)·g, and the step is −lr·b."""
+    _check_execution(execution)
+    if nesterov and (momentum is None or any(_known(momentum) == 0) or any(_known(dampening))):
+        raise FieldError("sgd", "nesterov", "needs a momentum above 0, and no dampening.")
+    return step(momentum_direction(momentum, dampening, nesterov), lr, weight_decay, maximize)
+
+
+@recipe(lr=LR)
+def adagrad(
+    lr: Hyper = 1e-2,
+    lr_decay: Hyper = 0.0,
+    weight_decay: Hyper = 0.0,
+    initial_accumulator_value: Hyper = 0.0,
+    eps: Hyper = 1e-10,
+    *,
+    maximize: bool = False,
+    **execution: bool | None,
+) -> Links:
+    """`torch.optim.Adagrad`: s ← s + g², and the step is −lr/(1 + (t − 1)·lr_decay)·g/(√s + ε)."""
+    _check_execution(execution)
+    scaling = scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt=False)
+    return step(elementwise(scaling, scale_by_inverse_time(lr_decay)), lr, weight_decay, maximize)
+
+
+@recipe(lr=LR, momentum="trace.decay", alpha="scale_by_rms.decay scale_by_stddev.decay")
+def rmsprop(
+    lr: Hyper = 1e-2,
+    alpha: Hyper = 0.99,
+    eps: Hyper = 1e-8,
+    weight_decay: Hyper = 0.0,
+    momentum: Hyper = None,
+    centered: bool = False,
+    *,
+    maximize: bool = False,
+    **execution: bool | None,
+) -> Links:
+    """`torch.optim.RMSprop`: b ← μ·b + g/(√v + ε), and the step is −lr·b."""
+    _check_execution(execution)
+    scaling = (scale_by_stddev if centered else scale_by_rms)(alpha, eps, eps_in_sqrt=False)
+    direction = scaling if momentum is None else chain(scaling, trace(momentum))
+    return step(split_real_and_imaginary(direction), lr, weight_decay, maximize)
+
+
+@recipe(lr=LR)
+def adam(
+    lr: Hyper = 1e-3,
+    betas: Sequence[Hyper] = (0.9, 0.999),
+    eps: Hyper = 1e-8,
+    weight_decay: Hyper = 0.0,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+    decoupled_weight_decay: bool = False,
+    **execution: bool | None,
+) -> Links:
+    """`torch.optim.Adam`. Its AMSGrad keeps the largest uncorrected v."""
+    _check_execution(execution)
+    direction = adam_direction(betas, eps, amsgrad)
+    return step(direction, lr, weight_decay, maximize, decoupled_weight_decay)
+
+
+@recipe(lr=LR)
+def adamw(
+    lr: Hyper = 1e-3,
+    betas: Sequence[Hyper] = (0.9, 0.999),
+    eps: Hyper = 1e-8,
+    weight_decay: Hyper = 1e-2,
+    amsgrad: bool = False,
+    *,
+    maximize: bool = False,
+    **execution: bool | None,
+) -> Links:
+    """`torch.optim.AdamW`: Adam's step, and −lr·weight_decay·p."""
+    _check_execution(execution)
+    return step(adam_direction(betas, eps, amsgrad), lr, weight_decay, maximize, decoupled=True)
+
+
+@recipe(lr=LR)
+def adadelta(
+    lr: Hyper = 1.0,
+    rho: Hyper = 0.9,
+    eps: Hyper = 1e-6,
+    weight_decay: Hyper = 0.0,
+    *,
+    maximize: bool = False,
+    **execution: bool | None,
+) -> Links:
+    """`torch.optim.Adadelta`: the step is −lr·g·√(a + ε)/√(v + ε)."""
+    _check_execution(execution)
+    return step(split_real_and_imaginary(scale_by_adadelta(rho, eps)), lr, weight_decay, maximize)
+
+
+def _check_execution(options: dict[str, bool | None]) -> None:
+    for name in options.keys() - {"foreach", "fused", "capturable", "differentiable"}:
+        raise TypeError(f"This optimizer has no argument {name!r}.")
+
+
+def _known(value: Hyper) -> np.ndarray:
+    """A hyperparameter that is one untraced number, as an array of one element; else of none."""
+    is_known = isinstance(value, int | float | np.generic | jax.Array)
+    return np.ravel(value if is_known and not isinstance(value, jax.core.Tracer) else [])

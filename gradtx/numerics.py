@@ -1,0 +1,113 @@
+"""Elementwise arithmetic that stays finite, and keeps its derivatives, at the edges."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+MAX_COUNT = np.iinfo(np.int32).max
+
+
+def is_narrow(dtype: DTypeLike) -> bool:
+    """Whether a floating-point type has fewer than 32 bits."""
+    return np.dtype(dtype).itemsize < 4
+
+
+def working_dtype(dtype: DTypeLike) -> np.dtype:
+    """The type in which arithmetic on a leaf of this type is done."""
+    return np.dtype(np.float32 if is_narrow(dtype) else dtype)
+
+
+def real_dtype(dtype: DTypeLike) -> np.dtype:
+    """The type of a real or complex number's parts."""
+    return jnp.finfo(dtype).dtype
+
+
+def increment(count: Array) -> Array:
+    """count + 1, stopping at the largest int32."""
+    return jnp.minimum(count, MAX_COUNT - 1) + 1
+
+
+def abs_sq(x: Array) -> Array:
+    """|x|², which is smooth at 0 for complex x too."""
+    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
+
+
+def safe_divide(x: ArrayLike, y: ArrayLike) -> Array:
+    """x/y, and 0 where y is 0."""
+    return jnp.divide(x, jnp.where(y == 0, jnp.inf, y))
+
+
+@jax.custom_jvp
+def safe_sqrt(x: ArrayLike) -> Array:
+    """√x, whose derivatives of every order are 0 at x = 0."""
+    return jnp.sqrt(x)
+
+
+@safe_sqrt.defjvp
+def _safe_sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    root = safe_sqrt(*primals)
+    return root, tangents[0] * safe_divide(0.5, root)
+
+
+def safe_power(x: ArrayLike, exponent: ArrayLike) -> Array:
+    """x to a real power, for x ≥ 0, with no derivative at x = 0."""
+    at_zero = jnp.where(exponent == 0, 1.0, 0.0)
+    return jnp.where(x == 0, at_zero, jnp.where(x == 0, 1.0, x) ** exponent)
+
+
+def normalize(x: Array, mean_square: Array, eps: Array, eps_in_sqrt: bool = False) -> Array:
+    """x/(√mean_square + ε), or x/√(mean_square + ε); 0 where the divisor is 0."""
+    divisor = safe_sqrt(mean_square + eps) if eps_in_sqrt else safe_sqrt(mean_square) + eps
+    return safe_divide(x, divisor)
+
+
+def total_weight(rate: Array, count: Array) -> Array:
+    """1 − (1 − rate)^count, without cancellation when the rate is small."""
+    slow = rate < 0.5
+    by_logs = -jnp.expm1(count.astype(rate.dtype) * jnp.log1p(-jnp.where(slow, rate, 0.25)))
+    # The logarithm has no derivative at rate = 1. A whole power has.
+    base, exponent = jnp.broadcast_arrays(1 - rate, count)
+    return jnp.where(slow, by_logs, 1 - lax.pow(base, exponent))
+
+
+def round_to(x: Array, dtype: DTypeLike) -> Array:
+    """The nearest number that `dtype` holds, in x's own type. XLA may skip a cast down and up."""
+    narrow, wide = jnp.finfo(dtype), jnp.finfo(x.dtype)
+    rounded = lax.reduce_precision(x, wide.nexp, narrow.nmant)
+    if narrow.nexp == wide.nexp:
+        return rounded
+    spacing = float(narrow.smallest_subnormal)
+    return jnp.where(abs(x) < float(narrow.tiny), jnp.round(x / spacing) * spacing, rounded)
+
+
+def straight_through(value: Array, surrogate: Array) -> Array:
+    """`value`, with the derivatives of `surrogate`, which is computed only for their sake."""
+    return _straight_through(lax.stop_gradient(value), surrogate)
+
+
+@jax.custom_jvp
+def _straight_through(value: Array, surrogate: Array) -> Array:
+    return value
+
+
+@_straight_through.defjvp
+def _straight_through_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> Any:
+    return _straight_through(*primals), tangents[1]
+
+
+@jax.custom_jvp
+def reread(x: Array) -> Array:
+    """x, as a value that XLA cannot match with earlier work.
+
+    XLA stores a subexpression that two kernels share in a buffer of its own. Whatever is computed
+    from `reread(x)` is computed afresh, inside the kernel that needs it.
+    """
+    return lax.optimization_barrier(x)
+
+
+# A differentiated step keeps its intermediates anyway, and gains from sharing them.
+reread.defjvp(lambda primals, tangents: (primals[0], tangents[0]))

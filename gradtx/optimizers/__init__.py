@@ -1,0 +1,1 @@
+"""Optimizers: compositions of the rules, under optax's names and defaults."""

@@ -1,0 +1,1 @@
+"""The primitives: each is the maths of one leaf."""

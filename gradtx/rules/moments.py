@@ -1,0 +1,110 @@
+"""Rules that divide the gradient by a running measure of its size."""
+
+from dataclasses import KW_ONLY
+
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx.core.hyper import Hyper, decay_rate, hyper
+from gradtx.core.module import static
+from gradtx.core.rule import Leaf, Rule, Slot
+from gradtx.numerics import abs_sq, normalize, safe_divide, safe_sqrt, straight_through
+
+
+class scale_by_rss(Rule):
+    """Adagrad's scaling (Duchi et al., 2011): s ← s + |g|². Outputs g/√(s + ε).
+
+    Without `eps_in_sqrt` it outputs g/(√s + ε).
+    """
+
+    initial_accumulator_value: Hyper = hyper(0.1, at_least=0)
+    eps: Hyper = hyper(1e-7, at_least=0)
+    _: KW_ONLY
+    eps_in_sqrt: bool = static(True)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"sum_of_squares": Slot(self.initial_accumulator_value, real=True)}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        return {"sum_of_squares": leaf.sum_of_squares + abs_sq(g)}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return normalize(g, leaf.sum_of_squares, self.eps, self.eps_in_sqrt)
+
+
+class _MovingScale(Rule):
+    decay: Hyper = decay_rate(0.9)
+    eps: Hyper = hyper(1e-8, at_least=0)
+    initial_scale: Hyper = hyper(0.0, at_least=0)
+    eps_in_sqrt: bool = static(True)
+    bias_correction: bool = static(False)
+
+    def divide(self, g: Array, moment: Array, leaf: Leaf) -> Array:
+        moment = leaf.debias(moment, self.decay) if self.bias_correction else moment
+        return normalize(g, moment, self.eps, self.eps_in_sqrt)
+
+
+class scale_by_rms(_MovingScale):
+    """RMSprop's scaling: v ← decay·v + (1 − decay)·|g|². Outputs g/√(v + ε).
+
+    Without `eps_in_sqrt` it outputs g/(√v + ε). `bias_correction` divides v by 1 − decayᵗ.
+    """
+
+    def slots(self) -> dict[str, Slot]:
+        return {"nu": Slot(self.initial_scale, real=True)}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        return {"nu": self.decay.average(leaf.nu, abs_sq(g))}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return self.divide(g, leaf.nu, leaf)
+
+
+class scale_by_stddev(_MovingScale):
+    """Centered RMSprop's scaling (Graves, 2013): `scale_by_rms` with v − |m|² in the place of v.
+
+    m is the gradient's moving average. The difference cancels, so the variance itself is kept.
+    """
+
+    def slots(self) -> dict[str, Slot]:
+        return {"mu": Slot(), "variance": Slot(self.initial_scale, real=True)}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        mu = self.decay.average(leaf.mu, g)
+        old_mean, new_mean, kept = leaf.mu, mu, self.decay.value
+        if self.bias_correction:
+            old_weight = leaf.weight(self.decay, -1)
+            old_mean, new_mean = old_mean * safe_divide(1, old_weight), leaf.debias(mu, self.decay)
+            kept = leaf.debias(kept * old_weight, self.decay)
+        # The two are equal. The first lets mu be overwritten; the second is smooth at kept = 0.
+        spread = straight_through(
+            abs_sq(g - new_mean) * safe_divide(1, kept), kept * abs_sq(g - old_mean)
+        )
+        return {"mu": mu, "variance": self.decay.average(leaf.variance, spread)}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return self.divide(g, leaf.variance, leaf)
+
+
+class scale_by_adadelta(Rule):
+    """Adadelta's scaling (Zeiler, 2012): outputs d = g·√(a + ε)/√(v + ε).
+
+    v is the moving average of |g|², and a that of |d|² up to the step before.
+    """
+
+    rho: Hyper = decay_rate(0.9, at_least=0, at_most=1)
+    eps: Hyper = hyper(1e-6, at_least=0)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"e_g": Slot(real=True), "e_x": Slot(real=True)}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        e_g = self.rho.average(leaf.e_g, abs_sq(g))
+        step_sq = safe_divide(abs_sq(g), e_g + self.eps) * (leaf.e_x + self.eps)
+        return {"e_g": e_g, "e_x": self.rho.average(leaf.e_x, step_sq)}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        # The old a is gone. Solving its update for d gives this ratio, in which nothing cancels.
+        above = leaf.e_x + self.rho.value * self.eps
+        below = self.rho.value * (leaf.e_g + self.eps) + self.rho.rate * abs_sq(g)
+        return jnp.where(below == 0, g, safe_divide(g, safe_sqrt(below)) * safe_sqrt(above))

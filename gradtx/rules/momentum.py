@@ -1,0 +1,54 @@
+"""Running sums and averages of the gradient."""
+
+from dataclasses import KW_ONLY
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from gradtx.core.hyper import Hyper, decay_rate, hyper
+from gradtx.core.leaves import as_dtype
+from gradtx.core.module import static
+from gradtx.core.rule import Leaf, Rule, Slot
+
+
+class trace(Rule):
+    """Momentum: b ← decay·b + g. Outputs b, or with `nesterov` g + decay·b.
+
+    With `dampening` d, the gradient enters b as (1 − d)·g, except at the first step and when the
+    decay is 0.
+    """
+
+    decay: Hyper = hyper(at_least=0)
+    nesterov: bool = static(False)
+    accumulator_dtype: DTypeLike | None = static(None, convert=as_dtype)
+    _: KW_ONLY
+    dampening: Hyper = hyper(None, at_least=0, at_most=1)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"trace": Slot(dtype=self.accumulator_dtype)}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        if self.dampening is not None:
+            g = jnp.where((leaf.step == 1) | (self.decay == 0), 1, 1 - self.dampening) * g
+        return {"trace": self.decay * leaf.trace + g}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return g + self.decay * leaf.trace if self.nesterov else leaf.trace
+
+
+class ema(Rule):
+    """A moving average: m ← decay·m + (1 − decay)·g. Outputs m, or with `debias` m/(1 − decayᵗ)."""
+
+    decay: Hyper = decay_rate()
+    debias: bool = static(True)
+    accumulator_dtype: DTypeLike | None = static(None, convert=as_dtype)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"ema": Slot(dtype=self.accumulator_dtype)}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        return {"ema": self.decay.average(leaf.ema, g)}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return leaf.debias(leaf.ema, self.decay) if self.debias else leaf.ema

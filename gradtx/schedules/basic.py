@@ -1,0 +1,116 @@
+"""Schedules of one piece."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from gradtx.core.hyper import Hyper, Schedule, number
+from gradtx.core.module import static
+from gradtx.numerics import safe_divide, safe_power
+
+
+def _progress(step: Array, length: Array) -> tuple[Array, Array]:
+    """The fractions of `length` that are done and left, each accurate when it is small."""
+    done = jnp.where(step >= 0, jnp.minimum(step, length), 0)
+    over = (length == 0) & (step >= 0)
+    done_part, left_part = safe_divide(done, length), safe_divide(length - done, length)
+    return jnp.where(over, 1, done_part), jnp.where((length == 0) & ~over, 1, left_part)
+
+
+def _since(step: Array, begin: Array) -> Array:
+    return step - jnp.where(begin < 0, 0, begin)
+
+
+def cosine(step: Array, start: Array, end: Array, length: Array, exponent: Array) -> Array:
+    """Half a cosine wave from `start` to `end`."""
+    _, left = _progress(step, length)
+    weight = safe_power(jnp.sin(jnp.pi / 2 * left), 2 * exponent)
+    return start * weight + end * (1 - weight)
+
+
+class constant_schedule(Schedule):
+    """Always `value`."""
+
+    value: Hyper = number(infinite=True)
+
+    def at(self, step: Array) -> ArrayLike:
+        return self.value
+
+    def levels(self) -> tuple[ArrayLike, ...]:
+        return (self.value,)
+
+
+class linear_schedule(Schedule):
+    """A straight line from `init_value` to `end_value`, starting at `transition_begin`.
+
+    With no `transition_steps` it jumps to the end. A negative number holds `init_value` for ever.
+
+    >>> gradtx.linear_schedule(0.0, 1.0, 4)(jnp.arange(6))
+    Array([0.  , 0.25, 0.5 , 0.75, 1.  , 1.  ], dtype=float32)
+    """
+
+    init_value: Hyper = number()
+    end_value: Hyper = number()
+    transition_steps: Hyper = number()
+    transition_begin: Hyper = number(0)
+
+    def at(self, step: Array) -> ArrayLike:
+        done, left = _progress(_since(step, self.transition_begin), self.transition_steps)
+        # From the nearer end, so that a small end keeps its digits and a flat line stays flat.
+        rise = self.end_value - self.init_value
+        value = jnp.where(done < 0.5, self.init_value + rise * done, self.end_value - rise * left)
+        return jnp.where(self.transition_steps < 0, self.init_value, value)
+
+    def levels(self) -> tuple[ArrayLike, ...]:
+        return self.init_value, self.end_value
+
+
+class cosine_decay_schedule(Schedule):
+    """init·((1 − α)·cos^(2·exponent)(π·t/2T) + α), which stays at init·α after T = `decay_steps`.
+
+    From Loshchilov and Hutter, "SGDR", 2017.
+    """
+
+    init_value: Hyper = number()
+    decay_steps: Hyper = number(at_least=0)
+    alpha: Hyper = number(0.0)
+    exponent: Hyper = number(1.0, at_least=0)
+
+    def at(self, step: Array) -> ArrayLike:
+        end = self.init_value * self.alpha
+        return cosine(step, self.init_value, end, self.decay_steps, self.exponent)
+
+    def levels(self) -> tuple[ArrayLike, ...]:
+        return self.init_value, self.init_value * self.alpha
+
+
+class exponential_decay(Schedule):
+    """init·rate^((t − begin)/steps), stopping at `end_value` if there is one.
+
+    `staircase` rounds the exponent down. A rate or a number of steps of 0 turns the decay off.
+    """
+
+    init_value: Hyper = number()
+    transition_steps: Hyper = number()
+    decay_rate: Hyper = number(at_least=0)
+    transition_begin: Hyper = number(0)
+    staircase: bool = static(False)
+    end_value: Hyper = number(None, infinite=True)
+
+    def at(self, step: Array) -> ArrayLike:
+        off = (self.transition_steps <= 0) | (self.decay_rate == 0)
+        elapsed = _since(step, self.transition_begin)
+        periods = safe_divide(jnp.where(off | (elapsed < 0), 0, elapsed), self.transition_steps)
+        periods = jnp.floor(periods) if self.staircase else periods
+        if self.end_value is None:
+            return self.init_value * safe_power(self.decay_rate, periods)
+        # Past the bound the power may overflow, and its derivative would then be NaN.
+        unbounded = self.init_value * safe_power(self.decay_rate, periods)
+        past = jnp.where(
+            self.decay_rate < 1, unbounded < self.end_value, unbounded > self.end_value
+        )
+        value = self.init_value * safe_power(self.decay_rate, jnp.where(past, 0, periods))
+        return jnp.where(past & jnp.logical_not(off), self.end_value, value)
+
+    def levels(self) -> tuple[ArrayLike, ...]:
+        return (self.init_value,)

@@ -1,0 +1,102 @@
+"""Schedules of several pieces, warm-ups among them."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from gradtx.core.hyper import Hyper, Schedule, as_number, as_schedule, number
+from gradtx.core.module import data, static
+from gradtx.schedules.basic import cosine, exponential_decay, linear_schedule
+
+
+class join_schedules(Schedule):
+    """Switches to the next schedule at each boundary, where that one starts from its own step 0.
+
+    >>> fall = gradtx.linear_schedule(1.0, 0.0, 2)
+    >>> gradtx.join_schedules([fall, fall], [3])(jnp.arange(5))
+    Array([1. , 0.5, 0. , 1. , 0.5], dtype=float32)
+    """
+
+    schedules: Sequence[Callable[[Any], Any]] = data(convert=lambda s: tuple(map(as_schedule, s)))
+    boundaries: Sequence[Hyper] = data(convert=lambda b: tuple(map(as_number, b)))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.schedules) != len(self.boundaries) + 1:
+            raise ValueError(
+                f"{self.name}: there must be one more schedule than boundaries, "
+                f"got {len(self.schedules)} and {len(self.boundaries)}."
+            )
+        known = [b for b in self.boundaries if not isinstance(b, jax.core.Tracer)]
+        if not all(float(a) <= float(b) for a, b in itertools.pairwise(known)):
+            raise ValueError(f"{self.name}: boundaries must not decrease, got {known}.")
+
+    def at(self, step: Array) -> ArrayLike:
+        value = self.schedules[0](step)
+        for boundary, schedule in zip(self.boundaries, self.schedules[1:], strict=True):
+            # A piece may be undefined before its start, and would then spoil the derivative.
+            elapsed = jnp.where(step < boundary, 1, step - boundary)
+            value = jnp.where(step < boundary, value, schedule(elapsed))
+        return value
+
+    def levels(self) -> tuple[ArrayLike, ...]:
+        return tuple(x for s in self.schedules for x in as_schedule(s).levels())
+
+
+class warmup_constant_schedule(Schedule):
+    """A straight line from `init_value` to `peak_value`, where it stays."""
+
+    init_value: Hyper = number()
+    peak_value: Hyper = number()
+    warmup_steps: Hyper = number(at_least=0)
+
+    def after_warmup(self, step: Array) -> ArrayLike:
+        return self.peak_value
+
+    def at(self, step: Array) -> ArrayLike:
+        ramp = linear_schedule(self.init_value, self.peak_value, self.warmup_steps)
+        rest = self.after_warmup(step - self.warmup_steps)
+        return jnp.where(step < self.warmup_steps, ramp.at(step), rest)
+
+    def levels(self) -> tuple[ArrayLike, ...]:
+        return self.init_value, self.peak_value
+
+
+class warmup_cosine_decay_schedule(warmup_constant_schedule):
+    """A linear warm-up, then half a cosine wave to `end_value`. `decay_steps` counts both."""
+
+    decay_steps: Hyper = number(at_least=0)
+    end_value: Hyper = number(0.0)
+    exponent: Hyper = number(1.0, at_least=0)
+
+    def after_warmup(self, step: Array) -> ArrayLike:
+        length = jnp.maximum(self.decay_steps - self.warmup_steps, 0)
+        return cosine(step, self.peak_value, self.end_value, length, self.exponent)
+
+    def levels(self) -> tuple[ArrayLike, ...]:
+        return *super().levels(), self.end_value
+
+
+class warmup_exponential_decay_schedule(warmup_constant_schedule):
+    """A linear warm-up, then `exponential_decay` from the peak."""
+
+    transition_steps: Hyper = number()
+    decay_rate: Hyper = number(at_least=0)
+    transition_begin: Hyper = number(0)
+    staircase: bool = static(False)
+    end_value: Hyper = number(None, infinite=True)
+
+    def after_warmup(self, step: Array) -> ArrayLike:
+        return exponential_decay(
+            self.peak_value,
+            self.transition_steps,
+            self.decay_rate,
+            self.transition_begin,
+            self.staircase,
+            self.end_value,
+        ).at(step)
