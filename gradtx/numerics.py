@@ -26,6 +26,17 @@ def real_dtype(dtype: DTypeLike) -> np.dtype:
     return jnp.finfo(dtype).dtype
 
 
+def cast(x: Any, dtype: DTypeLike) -> Array:
+    """x in exactly this type, which a Python scalar's weak type is not."""
+    is_ready = isinstance(x, Array) and x.dtype == dtype and not x.weak_type
+    return x if is_ready else jnp.asarray(x, dtype)
+
+
+def widen(x: Array) -> Array:
+    """x in the type in which arithmetic on it is done."""
+    return cast(x, working_dtype(x.dtype))
+
+
 def increment(count: Array) -> Array:
     """count + 1, stopping at the largest int32."""
     return jnp.minimum(count, MAX_COUNT - 1) + 1
@@ -41,16 +52,9 @@ def safe_divide(x: ArrayLike, y: ArrayLike) -> Array:
     return jnp.divide(x, jnp.where(y == 0, jnp.inf, y))
 
 
-@jax.custom_jvp
 def safe_sqrt(x: ArrayLike) -> Array:
     """√x, whose derivatives of every order are 0 at x = 0."""
-    return jnp.sqrt(x)
-
-
-@safe_sqrt.defjvp
-def _safe_sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    root = safe_sqrt(*primals)
-    return root, tangents[0] * safe_divide(0.5, root)
+    return jnp.where(x == 0, 0.0, jnp.sqrt(jnp.where(x == 0, 1.0, x)))
 
 
 def safe_power(x: ArrayLike, exponent: ArrayLike) -> Array:
@@ -69,9 +73,11 @@ def total_weight(rate: Array, count: Array) -> Array:
     """1 − (1 − rate)^count, without cancellation when the rate is small."""
     slow = rate < 0.5
     by_logs = -jnp.expm1(count.astype(rate.dtype) * jnp.log1p(-jnp.where(slow, rate, 0.25)))
-    # The logarithm has no derivative at rate = 1. A whole power has.
     base, exponent = jnp.broadcast_arrays(1 - rate, count)
-    return jnp.where(slow, by_logs, 1 - lax.pow(base, exponent))
+    # At 0, JAX's second derivative of a power is NaN. These terms give the first three exactly.
+    at_zero = sum(jnp.where(exponent == n, base**n, 0) for n in range(4))
+    power = jnp.where(base == 0, at_zero, lax.pow(jnp.where(base == 0, 1, base), exponent))
+    return jnp.where(slow, by_logs, 1 - power)
 
 
 def round_to(x: Array, dtype: DTypeLike) -> Array:
@@ -84,19 +90,18 @@ def round_to(x: Array, dtype: DTypeLike) -> Array:
     return jnp.where(abs(x) < float(narrow.tiny), jnp.round(x / spacing) * spacing, rounded)
 
 
+@jax.custom_jvp
 def straight_through(value: Array, surrogate: Array) -> Array:
     """`value`, with the derivatives of `surrogate`, which is computed only for their sake."""
-    return _straight_through(lax.stop_gradient(value), surrogate)
-
-
-@jax.custom_jvp
-def _straight_through(value: Array, surrogate: Array) -> Array:
     return value
 
 
-@_straight_through.defjvp
+@straight_through.defjvp
 def _straight_through_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> Any:
-    return _straight_through(*primals), tangents[1]
+    # Plain operations, because the gradient of a `scan` forgets the custom rules inside it.
+    value, surrogate = primals
+    nothing = jnp.where(jnp.isfinite(surrogate), surrogate - lax.stop_gradient(surrogate), 0)
+    return lax.stop_gradient(value) + nothing, tangents[1]
 
 
 @jax.custom_jvp

@@ -2,14 +2,27 @@
 
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx.numerics import abs_sq, safe_divide, working_dtype
+from gradtx.numerics import (
+    abs_sq,
+    cast,
+    reread,
+    safe_divide,
+    safe_sqrt,
+    straight_through,
+    widen,
+    working_dtype,
+)
 
 PyTree = Any
+
+_SMALL_LEAF = 16_384
+_BATCH_LENGTH = 32
 
 
 class ScaledNorm(NamedTuple):
@@ -24,8 +37,9 @@ class ScaledNorm(NamedTuple):
 
 def vdot(left: PyTree, right: PyTree) -> Array:
     """The real part of the inner product of two trees."""
-    pairs = zip(_float_leaves(left), _float_leaves(right), strict=True)
-    return _add_up([_leaf_vdot(x, y) for x, y in pairs])
+    xs, ys = _float_leaves(left), _float_leaves(right)
+    chex.assert_trees_all_equal_shapes(xs, ys, exception_type=ValueError)
+    return _add_up([_batch_vdot([xs[i] for i in b], [ys[i] for i in b]) for b in _batches(xs)])
 
 
 def scaled_norm(tree: PyTree) -> ScaledNorm:
@@ -34,9 +48,9 @@ def scaled_norm(tree: PyTree) -> ScaledNorm:
 
 
 @jax.jit
-def global_norm(tree: PyTree) -> Array:
+def global_norm(updates: PyTree) -> Array:
     """The Euclidean norm of all floating-point leaves together. Its derivative at 0 is 0."""
-    value, scale = scaled_norm(tree)
+    value, scale = scaled_norm(updates)
     return value / scale
 
 
@@ -48,7 +62,7 @@ def all_finite(tree: PyTree) -> Array:
 
 def _float_leaves(tree: PyTree) -> list[Array]:
     typed = [(x, jnp.result_type(x)) for x in jax.tree.leaves(tree)]
-    return [jnp.asarray(x, working_dtype(t)) for x, t in typed if jnp.issubdtype(t, jnp.inexact)]
+    return [cast(x, t) for x, t in typed if jnp.issubdtype(t, jnp.inexact)]
 
 
 def _add_up(terms: list[Array]) -> Array:
@@ -58,10 +72,31 @@ def _add_up(terms: list[Array]) -> Array:
     return _add_up(terms[::2]) + _add_up(terms[1::2])
 
 
+def _batches(leaves: list[Array]) -> list[list[int]]:
+    """Positions of leaves to reduce together, since a small leaf is not worth a kernel."""
+    groups: dict[Any, list[int]] = {}
+    for i, leaf in enumerate(leaves):
+        kind = jax.typeof(leaf)
+        # On Auto axes, leaves of one type may be sharded differently.
+        alone = leaf.size > _SMALL_LEAF or kind.sharding.mesh.auto_axes
+        groups.setdefault(i if alone else kind, []).append(i)
+    n = _BATCH_LENGTH
+    return [group[k : k + n] for group in groups.values() for k in range(0, len(group), n)]
+
+
 @jax.jit
-def _leaf_vdot(x: Array, y: Array) -> Array:
-    if jnp.iscomplexobj(x):
-        return _leaf_vdot(x.real, y.real) + _leaf_vdot(x.imag, y.imag)
+def _batch_vdot(xs: list[Array], ys: list[Array]) -> Array:
+    # Reread, or XLA would store the squares to share them with a second moment.
+    return _contract(*([widen(reread(x)) for x in side] for side in (xs, ys)))
+
+
+def _contract(xs: list[Array], ys: list[Array]) -> Array:
+    if jnp.iscomplexobj(xs[0]):
+        real = _contract([x.real for x in xs], [y.real for y in ys])
+        return real + _contract([x.imag for x in xs], [y.imag for y in ys])
+    if len(xs) > 1:
+        return _add_up([x * y for x, y in zip(xs, ys, strict=True)]).sum()
+    (x,), (y,) = xs, ys
     # A contraction stores no products, and taking all axes at once gathers no shards.
     axes = tuple(range(x.ndim))
     sharding = jax.typeof(x).sharding
@@ -70,7 +105,12 @@ def _leaf_vdot(x: Array, y: Array) -> Array:
 
 
 @jax.jit
-def _rescaled_sum_of_squares(x: Array, scale: Array) -> Array:
+def _times(x: Array, factor: Array) -> Array:
+    return widen(x) * factor.astype(working_dtype(x.dtype))
+
+
+@jax.jit
+def _rescaled_sum_of_squares(xs: list[Array], scale: Array) -> Array:
     """Σ|scale·x|². XLA fuses a reduction with two results, so this one stores no squares."""
 
     def compensated_add(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -78,39 +118,48 @@ def _rescaled_sum_of_squares(x: Array, scale: Array) -> Array:
         lost = (jnp.maximum(a[0], b[0]) - total) + jnp.minimum(a[0], b[0])
         return total, a[1] + b[1] + lost
 
-    squares = abs_sq(x * scale)
+    squares = _add_up([abs_sq(_times(x, scale)) for x in xs])
     zero = np.zeros((), squares.dtype)
     operands = squares, jnp.zeros_like(squares)
-    total, lost = lax.reduce(operands, (zero, zero), compensated_add, range(x.ndim))
+    total, lost = lax.reduce(operands, (zero, zero), compensated_add, range(squares.ndim))
     return total + lost
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_lane(flag: Array) -> Array:
+    """`flag`, but one for all lanes of a `vmap`, where a `cond` would else run both branches."""
+    return flag
+
+
+_in_any_lane.def_vmap(lambda _size, _batched, flag: (_in_any_lane(flag.any()), False))
 
 
 @jax.custom_jvp
 def _scaled_norm(leaves: list[Array]) -> ScaledNorm:
-    squares = _add_up([_leaf_vdot(x, x) for x in leaves])
+    batches = [[leaves[i] for i in batch] for batch in _batches(leaves)]
+    squares = _add_up([_batch_vdot(xs, xs) for xs in batches])
     if not leaves:
         return ScaledNorm(squares, squares + 1)
-    narrowest = min(jnp.finfo(x.dtype).maxexp for x in leaves)
+    narrowest = min(jnp.finfo(working_dtype(x.dtype)).maxexp for x in leaves)
     big = 2.0 ** (narrowest * 3 // 4)
     too_large, too_small = squares > big * 2.0**16, squares < 2.0**16 / big
     one = jnp.ones_like(squares)
     scale = jnp.where(too_large, one / big, jnp.where(too_small, one * big, one))
 
-    def recount(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        pending, _ = carry
-        # Depending on the carry keeps XLA from hoisting the work out of the loop.
-        factor = jnp.where(pending, scale, 0)
-        return ~pending, _add_up([_rescaled_sum_of_squares(x, factor) for x in leaves])
+    def recount() -> Array:
+        return _add_up([_rescaled_sum_of_squares(xs, scale) for xs in lax.stop_gradient(batches)])
 
-    # A loop of at most one turn: unlike a `cond`, it is skipped under `vmap` too.
-    _, squares = lax.while_loop(lambda c: c[0], recount, (too_large | too_small, squares))
-    return ScaledNorm(jnp.sqrt(squares) / jnp.maximum(scale, 1), jnp.minimum(scale, 1))
+    unsafe = too_large | too_small
+    squares = jnp.where(unsafe, lax.cond(_in_any_lane(unsafe), recount, lambda: one), squares)
+    return ScaledNorm(safe_sqrt(squares) / jnp.maximum(scale, 1), jnp.minimum(scale, 1))
 
 
 @_scaled_norm.defjvp
 def _scaled_norm_jvp(primals: tuple[list[Array]], tangents: tuple[list[Array]]) -> Any:
-    norm = _scaled_norm(*primals)
-    inverse = safe_divide(1.0, norm.value)
-    unit = [(x * norm.scale) * inverse for x in primals[0]]
-    slope = vdot(unit, [t.astype(u.dtype) for t, u in zip(tangents[0], unit, strict=True)])
-    return norm, ScaledNorm(slope * norm.scale, jnp.zeros_like(norm.scale))
+    value, scale = _scaled_norm(lax.stop_gradient(*primals))
+
+    def by_plain_operations(leaves: list[Array]) -> ScaledNorm:
+        unit = [_times(_times(x, scale), safe_divide(1.0, value)) for x in leaves]
+        return ScaledNorm(straight_through(value, value * safe_sqrt(vdot(unit, unit))), scale)
+
+    return jax.jvp(by_plain_operations, primals, tangents)

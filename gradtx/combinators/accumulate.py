@@ -11,13 +11,13 @@ from jax.typing import DTypeLike
 
 from gradtx.combinators.gate import advance_if, emit_if
 from gradtx.core.hyper import Hyper, hyper, value_at
-from gradtx.core.leaves import as_dtype, cast, check_stored, fill_like, storage_dtype, widen
+from gradtx.core.leaves import as_dtype, check_stored, fill_like, storage_dtype
 from gradtx.core.link import Node
 from gradtx.core.module import data, static
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.state import State
 from gradtx.core.transformation import GradientTransformation, as_transformation
-from gradtx.numerics import increment, working_dtype
+from gradtx.numerics import cast, increment, widen, working_dtype
 
 
 class MultiSteps(GradientTransformation):
@@ -80,7 +80,7 @@ class MultiSteps(GradientTransformation):
             i: fill_like(p, 0, storage_dtype(working_dtype(p.dtype), self.accumulator_dtype))
             for i, p in scope.require_params(self.name).items()
         }
-        _, skip_state = self._should_skip({i: widen(z) for i, z in zeros.items()}, scope)
+        _, skip_state = self._should_skip(zeros, scope)
         return {
             "mini_step": scope.count,
             "gradient_step": scope.count,
@@ -92,7 +92,8 @@ class MultiSteps(GradientTransformation):
         seen, made = node.own["mini_step"], node.own["gradient_step"]
         scope = scope.replace(count=made)
         skip, skip_state = self._should_skip(grads, scope)
-        go = ~skip & (seen + 1 >= scope.scalar(self.every_k_schedule, "every_k_schedule"))
+        k = scope.scalar(self.every_k_schedule, "every_k_schedule")
+        go = ~skip & ((seen + 1).astype(k.dtype) >= k)
 
         view = scope.layout.view(node.own["acc_grads"], f"{scope.name}: the state")
         weight = 1 / (seen + 1).astype(float) if self.use_grad_mean else None
@@ -116,13 +117,14 @@ class MultiSteps(GradientTransformation):
 
     def _totals(self, grads: Leaves, own: Any, scope: Scope) -> Leaves:
         view = scope.layout.view(own["acc_grads"], f"{scope.name}: the state")
-        return {i: cast(view[i], g.dtype) for i, g in grads.items()}
+        return {i: cast(view[i], working_dtype(g.dtype)) for i, g in grads.items()}
 
     def _should_skip(self, grads: Leaves, scope: Scope) -> tuple[Array, Any]:
         if self.should_skip_update_fn is None:
             return jnp.asarray(False), None
         params = None if scope.params is None else scope.layout.build(scope.select(scope.params))
-        skip, info = self.should_skip_update_fn(scope.layout.build(grads), scope.count, params)
+        tree = scope.layout.build(jax.tree.map(widen, grads))
+        skip, info = self.should_skip_update_fn(tree, scope.count, params)
         message = "MultiSteps: should_skip_update_fn must return one bool first."
         chex.assert_rank(skip, 0, custom_message=message, exception_type=ValueError)
         return jnp.asarray(skip, bool), info
@@ -130,6 +132,7 @@ class MultiSteps(GradientTransformation):
 
 @jax.jit
 def _gather(stored: Array, g: Array, first: Array, weight: Array | None, skip: Array) -> Array:
+    g = widen(g)
     # A window starts by overwriting the last one, so nothing from it survives, NaN included.
     total = jnp.where(first, 0, stored.astype(g.dtype))
     total += g if weight is None else (g - total) * weight.astype(g.real.dtype)

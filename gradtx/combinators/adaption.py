@@ -10,12 +10,12 @@ from jax import Array
 
 from gradtx.core.hyper import Hyper, Schedule, hyper, is_setting, value_at
 from gradtx.core.layout import Layout
-from gradtx.core.leaves import cast, check_stored, fill_like
+from gradtx.core.leaves import check_stored, fill_like
 from gradtx.core.link import Node, Role
 from gradtx.core.module import data, static
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation, as_transformation
-from gradtx.numerics import real_dtype, reread, safe_divide, working_dtype
+from gradtx.numerics import cast, real_dtype, safe_divide, widen, working_dtype
 from gradtx.rules.adaption import adapted_rate
 from gradtx.rules.scaling import ASCENT_HINT
 
@@ -98,9 +98,7 @@ class adapt_learning_rate(GradientTransformation):
         new_previous: Leaves = {}
         new_rates, new_bases = {}, {}
         for key, group in self._groups({i: grads[i] for i in directions}).items():
-            old = {
-                i: cast(check_stored(previous[i], g, i, scope), g.dtype) for i, g in group.items()
-            }
+            old = {i: check_stored(previous[i], g, i, scope) for i, g in group.items()}
             setting = self._setting("learning_rate", key, scope)
             new_bases[key] = cast(scope.scalar(setting, "learning_rate"), rates[key].dtype)
             rate = _rebased(rates[key], bases[key], setting, scope.count)
@@ -116,13 +114,12 @@ class adapt_learning_rate(GradientTransformation):
             "base": bases.replace(new_bases),
             "previous": previous.replace(new_previous),
         }
-        return Node(own, (inner,), dict.fromkeys(directions))
+        return Node(own, (inner,))
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        directions, rates, _ = self._views(node, scope)
-        return {
-            i: _step(rates[i if self.per_leaf else 0], directions[i], grads[i]) for i in node.note
-        }
+        _, rates, _ = self._views(node, scope)
+        directions = self.direction.emit(grads, node.parts[0], scope)
+        return {i: _step(rates[i if self.per_leaf else 0], d) for i, d in directions.items()}
 
     def _groups(self, leaves: Leaves) -> dict[int, Leaves]:
         """The leaves that share each rate, by the rate's position in its tree."""
@@ -157,5 +154,5 @@ def _adapt(rate: Array, grads: Leaves, old: Leaves, alpha: Array, normalized: bo
 
 
 @jax.jit
-def _step(rate: Array, direction: Array, g: Array) -> Array:
-    return -rate.astype(real_dtype(g.dtype)) * reread(direction).astype(g.dtype)
+def _step(rate: Array, direction: Array) -> Array:
+    return -rate.astype(working_dtype(direction.dtype)) * widen(direction)

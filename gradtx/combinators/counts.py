@@ -7,7 +7,7 @@ import numpy as np
 
 from gradtx.core.link import Node
 from gradtx.core.module import data
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.scope import LeafSteps, Leaves, Scope, pick
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.numerics import increment, reread
 
@@ -53,4 +53,6 @@ def _counted(node: Node, scope: Scope) -> Scope:
     # An index that XLA cannot see lets leaves of one shape share their compiled kernels.
     indices = {i: reread(np.uint32(i)) for i in scope.members}
     # A count is still 0 only in a step that an enclosing link discards.
-    return scope.replace(leaf_counts=(jnp.maximum(node.own["steps"], 1), indices))
+    steps = jnp.maximum(node.own["steps"], 1)
+    each = {i: pick(steps, index) for i, index in indices.items()}
+    return scope.replace(leaf_steps=LeafSteps(steps, indices, each))

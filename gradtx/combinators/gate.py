@@ -47,7 +47,8 @@ def _derivative_if_jvp(primals: tuple[Array, Any], tangents: tuple[Any, Any]) ->
         is_zero = isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0
         return tangent if is_zero else jnp.where(go, tangent, 0)
 
-    return _derivative_if(go, tree), jax.tree.map(gated, tangents[1])
+    held = jax.tree.map(lambda x: lax.select(go, x, lax.stop_gradient(x)), tree)
+    return held, jax.tree.map(gated, tangents[1])
 
 
 _derivative_if.defjvp(_derivative_if_jvp, symbolic_zeros=True)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from gradtx.core.compiled import compiled
+from gradtx.core.constants import hide_constants, show_constants
 from gradtx.core.layout import Layout
 from gradtx.core.leaves import is_float0, misfit
 from gradtx.core.scope import Leaves
@@ -20,13 +20,14 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     """
     treedef: Any
     leaves, treedef = jax.tree.flatten(params, lambda x: x is None)
-    for i, leaf in _changed_leaves(params, updates).items():
+    for i, leaf in _changed_leaves(*hide_constants((params, updates))).items():
         leaves[i] = leaf
     return treedef.unflatten(leaves)
 
 
-@compiled
+@jax.jit
 def _changed_leaves(params: PyTree, updates: PyTree) -> Leaves:
+    params, updates = show_constants((params, updates))
     layout = Layout(params, is_leaf=lambda _: False)
     given = layout.view(updates, "apply_updates: the update")
     changed = {}

@@ -7,24 +7,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from gradtx.core.compiled import compiled
+from gradtx.core.constants import show_constants
 from gradtx.core.layout import Layout, View
-from gradtx.core.leaves import cast, is_float, is_float0, misfit
+from gradtx.core.leaves import is_float, is_float0, misfit
 from gradtx.core.link import Link, Node
 from gradtx.core.reach import check_no_raw_gradients, reach, stepped, unread
 from gradtx.core.rounding import Unrounded, start_unrounded
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.state import State, pack, unpack
-from gradtx.numerics import increment, is_narrow, reread, working_dtype
+from gradtx.numerics import cast, increment, is_narrow, reread, working_dtype
 from gradtx.tree import PyTree
 
 _reread = jax.jit(reread)
 
 
-@compiled
+@jax.jit
 def init(tx: Link, params: PyTree) -> State:
-    layout = Layout(params)
+    layout = Layout(show_constants(params))
     floats = _float_leaves(layout)
     scope = Scope(tx.name, layout, frozenset(floats), floats, jnp.zeros((), jnp.int32))
     links = reach(tx, scope)
@@ -37,10 +38,11 @@ def _start(link: Link, scope: Scope) -> Node:
     return Node(link.start(scope), tuple(map(_start, link.parts, link.scopes(scope))))
 
 
-@compiled
+@jax.jit
 def update(
     tx: Link, grads: PyTree, state: State, params: PyTree, extra: Mapping[str, Any]
 ) -> tuple[PyTree, State]:
+    grads, params, extra = show_constants((grads, params, extra))
     _check_keywords(tx, extra)
     layout = Layout(grads if params is None else params)
     floats = None if params is None else _float_leaves(layout)
@@ -57,7 +59,7 @@ def update(
     scope = scope.only(scope.members - unread(links))
 
     def working(leaves: Leaves) -> Leaves:
-        return {i: cast(g, working_dtype(dtypes[i])) for i, g in scope.select(leaves).items()}
+        return {i: _in_working_type(g, dtypes[i]) for i, g in scope.select(leaves).items()}
 
     node = tx.advance(working(raw), unpack(tx, state.links), scope)
     again = raw if tx.inert else {i: _reread(g) for i, g in scope.select(raw).items()}
@@ -68,6 +70,12 @@ def update(
     frozen = {i: jnp.zeros_like(g, dtypes[i]) for i, g in raw.items() if i not in updates}
     new_state = State(increment(scope.count), pack(tx, node), sums)
     return given.replace(updates | frozen | held), new_state
+
+
+def _in_working_type(g: Array, param_dtype: np.dtype) -> Array:
+    """Links widen 16-bit gradients themselves: a copy widened here would need a buffer."""
+    working = working_dtype(param_dtype)
+    return cast(g, g.dtype if working_dtype(g.dtype) == working else working)
 
 
 def _float_leaves(layout: Layout) -> Leaves:

@@ -13,6 +13,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from gradtx.core.module import Module, data
+from gradtx.numerics import total_weight
 
 Hyper = Any
 """A number, an array, a schedule, or a tree of those that is a prefix of the params."""
@@ -49,6 +50,10 @@ class Decay(Module):
     """The decay β of a moving average, held as `rate` = 1 − β to keep its digits near 1."""
 
     rate: Array = data()
+    weight: Array = data(None)
+    """1 − βᵗ: the weight that an average which starts at 0 has gathered, this step included."""
+    previous_weight: Array = data(None)
+    """1 − βᵗ⁻¹."""
 
     @property
     def value(self) -> Array:
@@ -58,6 +63,16 @@ class Decay(Module):
     def average(self, old: Array, new: Array) -> Array:
         """β·old + (1 − β)·new."""
         return (old - self.rate * old) + self.rate * new
+
+    def debias(self, average: Array) -> Array:
+        """A moving average, corrected for having started at 0."""
+        return average * (1 / self.weight)
+
+    @jax.jit
+    def at_step(self, step: Array) -> "Decay":
+        """The decay with its weights at step t, from 1."""
+        rate = self.rate.astype(float)
+        return Decay(rate, total_weight(rate, step), total_weight(rate, step - 1))
 
 
 def is_setting(node: Any) -> bool:

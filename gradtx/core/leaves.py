@@ -23,16 +23,6 @@ def is_float0(x: Any) -> bool:
     return getattr(x, "dtype", None) == jax.dtypes.float0
 
 
-def cast(x: Array, dtype: DTypeLike) -> Array:
-    """x in exactly this type, which a Python scalar's weak type is not."""
-    return x if x.dtype == dtype and not x.weak_type else jnp.asarray(x, dtype)
-
-
-def widen(x: Array) -> Array:
-    """x in the type in which arithmetic on it is done."""
-    return cast(x, working_dtype(x.dtype))
-
-
 def fill_like(param: Array, value: ArrayLike, dtype: DTypeLike) -> Array:
     """A new array with the parameter's shape and sharding, which `full_like` loses under `jit`."""
     template = param if jnp.issubdtype(dtype, jnp.complexfloating) else param.real

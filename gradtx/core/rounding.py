@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from gradtx.core.layout import View
-from gradtx.core.leaves import check_stored, widen
+from gradtx.core.leaves import check_stored
 from gradtx.core.scope import Leaves, Scope
-from gradtx.numerics import is_narrow, reread, round_to, straight_through
+from gradtx.numerics import is_narrow, reread, round_to, straight_through, widen
 from gradtx.tree import PyTree
 
 
@@ -69,6 +69,6 @@ def _add(step: Array, stored: Array, param: Array | None, dtype: np.dtype) -> tu
     before = rounded if param is None else param.astype(stored.dtype)
     step = step.astype(stored.dtype)
     # Where something else has changed the parameter, the stored value is out of date.
-    total = lax.stop_gradient(jnp.where(rounded == before, stored, before) + step)
+    total = jnp.where(rounded == before, stored, before) + step
     move = round_to(reread(total), dtype) - before
     return straight_through(move, step).astype(dtype), total

@@ -10,13 +10,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.core.hyper import Decay, hyper_fields
+from gradtx.core.hyper import hyper_fields
 from gradtx.core.layout import View
-from gradtx.core.leaves import cast, check_stored, fill_like, storage_dtype, widen
+from gradtx.core.leaves import check_stored, fill_like, storage_dtype
 from gradtx.core.link import Node
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation
-from gradtx.numerics import MAX_COUNT, increment, real_dtype, reread, total_weight, working_dtype
+from gradtx.numerics import (
+    cast,
+    real_dtype,
+    reread,
+    widen,
+    working_dtype,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,35 +52,13 @@ class Leaf:
     """What the rule's `summarize` returned for this step."""
     extra: Mapping[str, Any]
     """The keyword arguments of `update` that the rule lists in `extra_args`."""
-    _steps: Array
-    _index: Array | None
+    step: Array
+    """The number t of this step, from 1."""
 
     def __getattr__(self, slot: str) -> Array:
         if slot not in self.slots:
             raise AttributeError(f"The rule has no slot {slot!r}. It has {list(self.slots)}.")
         return self.slots[slot]
-
-    @property
-    def step(self) -> Array:
-        """The number t of this step, from 1."""
-        return self._own(self._steps)
-
-    def weight(self, decay: Decay, offset: int = 0) -> Array:
-        """1 − β^(t + offset): the weight that a moving average from 0 has gathered."""
-        steps = jnp.minimum(self._steps, MAX_COUNT - max(offset, 0)) + offset
-        if decay.rate.ndim:
-            return total_weight(decay.rate, self._own(steps))
-        # For all leaves at once, so that XLA needs one kernel for it and not one a leaf.
-        return self._own(total_weight(decay.rate, steps))
-
-    def debias(self, average: Array, decay: Decay, offset: int = 0) -> Array:
-        """A moving average, corrected for having started at 0."""
-        return average * (1 / self.weight(decay, offset))
-
-    def _own(self, values: Array) -> Array:
-        if self._index is None:
-            return values
-        return jax.lax.dynamic_index_in_dim(values, self._index, keepdims=False)
 
 
 class Rule(GradientTransformation):
@@ -108,7 +92,10 @@ class Rule(GradientTransformation):
         return {}
 
     def summarize(self, grads: list[Array]) -> Any:
-        """Reduces all gradients to a few numbers, which each leaf sees as `leaf.summary`."""
+        """Reduces all gradients to a few numbers, which each leaf sees as `leaf.summary`.
+
+        These gradients may have 16 bits. The reductions in `gradtx.tree` widen them as they read.
+        """
         return None
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
@@ -158,7 +145,7 @@ class Rule(GradientTransformation):
         """For each leaf, the rule with that leaf's hyperparameters at this step."""
         decays = hyper_fields(self, "decay")
         values = {
-            name: scope.per_leaf(value, name, leaves, decay=name in decays)
+            name: (scope.decays if name in decays else scope.per_leaf)(value, name, leaves)
             for name, value in hyper_fields(self).items()
         }
         return {i: self._with(**{name: values[name][i] for name in values}) for i in leaves}
@@ -168,10 +155,10 @@ class Rule(GradientTransformation):
     ) -> Iterator[tuple[int, tuple[Self, Array, Leaf]]]:
         params = scope.require_params(self.name) if self.needs_params else {}
         extra = {name: scope.extra[name] for name in self.extra_args}
-        steps, indices = scope.leaf_counts or (increment(scope.count), {})
+        steps = scope.steps
         for i, rule in self._bind(grads, scope).items():
             slots = {k: check_stored(view[i], grads[i], i, scope) for k, view in views.items()}
-            leaf = Leaf(slots, params.get(i), node.note, extra, steps, indices.get(i))
+            leaf = Leaf(slots, params.get(i), node.note, extra, steps[i])
             yield i, (rule, grads[i], leaf)
 
 
@@ -212,6 +199,7 @@ def _start(rule: Rule, param: Array) -> dict[str, Array]:
 
 @jax.jit
 def _accumulate(rule: Rule, g: Array, leaf: Leaf) -> dict[str, Array]:
+    g = widen(g)
     new = _in_precision(rule, g.dtype).accumulate(g, _opened(leaf, g))
     if sorted(new) != sorted(leaf.slots):
         raise ValueError(f"{rule.name}: accumulate returned {list(new)}, not {list(leaf.slots)}.")
@@ -223,5 +211,6 @@ def _accumulate(rule: Rule, g: Array, leaf: Leaf) -> dict[str, Array]:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _direction(rule: Rule, g: Array, leaf: Leaf, final: bool) -> Array:
+    g = widen(g)
     result = _in_precision(rule, g.dtype).direction(g, _opened(leaf, g, fresh=final))
     return cast(_checked(result, g, rule, "the direction"), g.dtype)

@@ -2,17 +2,37 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
+import jax
 import numpy as np
 from jax import Array
 
 from gradtx.core.hyper import Decay, Hyper, as_decay, is_setting, map_settings, value_at
 from gradtx.core.labels import Labels
 from gradtx.core.layout import Layout
+from gradtx.numerics import increment
+
+T = TypeVar("T")
 
 Leaves = dict[int, Array]
 """Arrays by their position in the layout. A leaf that takes no part in the step is absent."""
+
+
+class LeafSteps(NamedTuple):
+    """Step numbers that differ from leaf to leaf."""
+
+    all: Array
+    indices: Leaves
+    each: Leaves
+
+
+@jax.jit
+def pick(tree: T, index: Array) -> T:
+    """One leaf's element of each vector in `tree`."""
+    return jax.tree.map(
+        lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False) if x.ndim else x, tree
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +46,7 @@ class Scope:
     params: Leaves | None
     count: Array
     """How many updates came before this one."""
-    leaf_counts: tuple[Array, Leaves] | None = None
-    """Under `count_per_leaf`: all leaves' step numbers, and each leaf's index into them."""
+    leaf_steps: LeafSteps | None = None
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     dtypes: Mapping[int, tuple[np.dtype, np.dtype]] = dataclasses.field(default_factory=dict)
     """The types that each gradient and its parameter came in."""
@@ -67,10 +86,16 @@ class Scope:
                 raise self.error(f"the mask of {self.layout.describe(i)} is {label!r}, not a bool.")
         return frozenset(i for i, label in labels.items() if label)
 
-    def per_leaf(self, value: Hyper, what: str, leaves: Leaves, decay: bool = False) -> Leaves:
+    @property
+    def steps(self) -> Leaves:
+        """The number t of this step for each member, from 1."""
+        if self.leaf_steps is None:
+            return dict.fromkeys(self.members, increment(self.count))
+        return self.leaf_steps.each
+
+    def per_leaf(self, value: Hyper, what: str, leaves: Leaves) -> dict[int, Any]:
         """A hyperparameter's current value for each of `leaves`."""
-        value = value_at(value, self.count)
-        settings = Layout(map_settings(as_decay, value) if decay else value, is_setting)
+        settings = Layout(value_at(value, self.count), is_setting)
         if settings.paths == [()]:
             values: dict[int, Any] = dict.fromkeys(leaves, settings.tree)
         else:
@@ -83,6 +108,23 @@ class Scope:
                     f"shape {leaves[i].shape}. To try several values at once, use jax.vmap."
                 )
         return values
+
+    def decays(self, value: Hyper, what: str, leaves: Leaves) -> dict[int, Decay]:
+        """Like `per_leaf`, with bias corrections that are computed once and not once a leaf."""
+        decays = self.per_leaf(map_settings(as_decay, value_at(value, self.count)), what, leaves)
+        steps = increment(self.count) if self.leaf_steps is None else self.leaf_steps.all
+        shared: dict[int, Decay] = {}
+        result = {}
+        for i, decay in decays.items():
+            if self.leaf_steps is not None and decay.rate.ndim:
+                result[i] = decay.at_step(self.leaf_steps.each[i])
+                continue
+            if id(decay) not in shared:
+                shared[id(decay)] = decay.at_step(steps)
+            result[i] = shared[id(decay)]
+            if self.leaf_steps is not None:
+                result[i] = pick(result[i], self.leaf_steps.indices[i])
+        return result
 
     def scalar(self, value: Hyper, what: str) -> Array:
         """The current value of a hyperparameter that holds for the whole tree."""

@@ -36,7 +36,9 @@ class State(NamedTuple):
 
 def _search(entries: Any, name: str) -> Iterator[Any]:
     if isinstance(entries, dict) and name in entries:
-        yield entries[name]
+        # A link may be named after its one slot, as `trace` is.
+        found = entries[name]
+        yield found[name] if isinstance(found, dict) and list(found) == [name] else found
     elif isinstance(entries, dict):
         for entry in entries.values():
             yield from _search(entry, name)

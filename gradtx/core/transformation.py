@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 import jax
 
 from gradtx.core import driver
-from gradtx.core.leaves import widen
+from gradtx.core.constants import hide_constants
 from gradtx.core.link import Link, Node, Role
 from gradtx.core.module import static
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.state import State, as_state
+from gradtx.numerics import widen
 from gradtx.tree import PyTree
 
 
@@ -32,7 +33,7 @@ class GradientTransformation(Link):
 
     def init(self, params: PyTree) -> State:
         """The state before the first update."""
-        return driver.init(self._prepared, params)
+        return driver.init(self._prepared, hide_constants(params))
 
     def update(
         self, updates: PyTree, state: State, params: PyTree = None, **extra: Any
@@ -41,6 +42,7 @@ class GradientTransformation(Link):
         state = as_state(state, self.name)
         fixed = params is None or isinstance(state.count, jax.core.Tracer)
         tx = self._prepared_fixed if fixed else self._prepared
+        updates, params, extra = hide_constants((updates, params, extra))
         return driver.update(tx, updates, state, params, extra)
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
@@ -89,7 +91,7 @@ class Foreign(GradientTransformation):
         return None if _is_empty(state) else state
 
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        tree, params = scope.layout.build(grads), self._params(scope)
+        tree, params = scope.layout.build(jax.tree.map(widen, grads)), self._params(scope)
         state = self.init_fn(tree) if node.own is None else node.own
         if node.own is None and not _is_empty(state):
             raise scope.error(

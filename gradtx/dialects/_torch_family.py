@@ -16,6 +16,7 @@ from gradtx.rules.momentum import trace
 from gradtx.rules.scaling import ScaleByLearningRate, negate
 
 LR = "scale_by_learning_rate.learning_rate"
+BETAS = {f"betas[{i}]": f"scale_by_adam.b{i + 1} scale_by_amsgrad.b{i + 1}" for i in (0, 1)}
 
 
 def step(

@@ -14,7 +14,14 @@ from gradtx.combinators.chain import chain
 from gradtx.combinators.complex import split_real_and_imaginary
 from gradtx.core.hyper import Hyper
 from gradtx.core.module import FieldError
-from gradtx.dialects._torch_family import LR, adam_direction, elementwise, momentum_direction, step
+from gradtx.dialects._torch_family import (
+    BETAS,
+    LR,
+    adam_direction,
+    elementwise,
+    momentum_direction,
+    step,
+)
 from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.moments import scale_by_adadelta, scale_by_rms, scale_by_rss, scale_by_stddev
 from gradtx.rules.momentum import trace
@@ -77,7 +84,7 @@ def rmsprop(
     return step(split_real_and_imaginary(direction), lr, weight_decay, maximize)
 
 
-@recipe(lr=LR)
+@recipe(lr=LR, **BETAS)
 def adam(
     lr: Hyper = 1e-3,
     betas: Sequence[Hyper] = (0.9, 0.999),
@@ -95,7 +102,7 @@ def adam(
     return step(direction, lr, weight_decay, maximize, decoupled_weight_decay)
 
 
-@recipe(lr=LR)
+@recipe(lr=LR, **BETAS)
 def adamw(
     lr: Hyper = 1e-3,
     betas: Sequence[Hyper] = (0.9, 0.999),

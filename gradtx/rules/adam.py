@@ -28,8 +28,8 @@ class _TwoMoments(Rule):
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         return {"mu": self.b1.average(leaf.mu, g), "nu": self.b2.average(leaf.nu, abs_sq(g))}
 
-    def divide(self, mu: Array, nu: Array, leaf: Leaf) -> Array:
-        eps = self.eps / jnp.sqrt(leaf.weight(self.b2)) if self.eps_before_debias else self.eps
+    def divide(self, mu: Array, nu: Array) -> Array:
+        eps = self.eps / jnp.sqrt(self.b2.weight) if self.eps_before_debias else self.eps
         return normalize(mu, nu + self.eps_root, eps)
 
 
@@ -45,10 +45,12 @@ class scale_by_adam(_TwoMoments):
     nesterov: bool = static(False)
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        mu = leaf.debias(leaf.mu, self.b1, offset=int(self.nesterov))
         if self.nesterov:
-            mu = self.b1.average(mu, leaf.debias(g, self.b1))
-        return self.divide(mu, leaf.debias(leaf.nu, self.b2), leaf)
+            next_weight = self.b1.weight + self.b1.rate * (1 - self.b1.weight)
+            mu = self.b1.average(leaf.mu * (1 / next_weight), self.b1.debias(g))
+        else:
+            mu = self.b1.debias(leaf.mu)
+        return self.divide(mu, self.b2.debias(leaf.nu))
 
 
 class scale_by_amsgrad(_TwoMoments):
@@ -69,10 +71,10 @@ class scale_by_amsgrad(_TwoMoments):
         moments = super().accumulate(g, leaf)
         nu = moments["nu"]
         if self.bias_correction_nu and not self.max_before_debias:
-            nu = leaf.debias(nu, self.b2)
+            nu = self.b2.debias(nu)
         return moments | {"nu_max": jnp.maximum(leaf.nu_max, nu)}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        mu = leaf.debias(leaf.mu, self.b1) if self.bias_correction_mu else leaf.mu
+        mu = self.b1.debias(leaf.mu) if self.bias_correction_mu else leaf.mu
         late = self.bias_correction_nu and self.max_before_debias
-        return self.divide(mu, leaf.debias(leaf.nu_max, self.b2) if late else leaf.nu_max, leaf)
+        return self.divide(mu, self.b2.debias(leaf.nu_max) if late else leaf.nu_max)

@@ -39,8 +39,8 @@ class _MovingScale(Rule):
     eps_in_sqrt: bool = static(True)
     bias_correction: bool = static(False)
 
-    def divide(self, g: Array, moment: Array, leaf: Leaf) -> Array:
-        moment = leaf.debias(moment, self.decay) if self.bias_correction else moment
+    def divide(self, g: Array, moment: Array) -> Array:
+        moment = self.decay.debias(moment) if self.bias_correction else moment
         return normalize(g, moment, self.eps, self.eps_in_sqrt)
 
 
@@ -57,7 +57,7 @@ class scale_by_rms(_MovingScale):
         return {"nu": self.decay.average(leaf.nu, abs_sq(g))}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return self.divide(g, leaf.nu, leaf)
+        return self.divide(g, leaf.nu)
 
 
 class scale_by_stddev(_MovingScale):
@@ -73,9 +73,9 @@ class scale_by_stddev(_MovingScale):
         mu = self.decay.average(leaf.mu, g)
         old_mean, new_mean, kept = leaf.mu, mu, self.decay.value
         if self.bias_correction:
-            old_weight = leaf.weight(self.decay, -1)
-            old_mean, new_mean = old_mean * safe_divide(1, old_weight), leaf.debias(mu, self.decay)
-            kept = leaf.debias(kept * old_weight, self.decay)
+            old_weight = self.decay.previous_weight
+            old_mean, new_mean = old_mean * safe_divide(1, old_weight), self.decay.debias(mu)
+            kept = self.decay.debias(kept * old_weight)
         # The two are equal. The first lets mu be overwritten; the second is smooth at kept = 0.
         spread = straight_through(
             abs_sq(g - new_mean) * safe_divide(1, kept), kept * abs_sq(g - old_mean)
@@ -83,7 +83,7 @@ class scale_by_stddev(_MovingScale):
         return {"mu": mu, "variance": self.decay.average(leaf.variance, spread)}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return self.divide(g, leaf.variance, leaf)
+        return self.divide(g, leaf.variance)
 
 
 class scale_by_adadelta(Rule):
@@ -107,4 +107,5 @@ class scale_by_adadelta(Rule):
         # The old a is gone. Solving its update for d gives this ratio, in which nothing cancels.
         above = leaf.e_x + self.rho.value * self.eps
         below = self.rho.value * (leaf.e_g + self.eps) + self.rho.rate * abs_sq(g)
-        return jnp.where(below == 0, g, safe_divide(g, safe_sqrt(below)) * safe_sqrt(above))
+        scaled = safe_divide(g, safe_sqrt(abs(below))) * safe_sqrt(abs(above))
+        return jnp.where(below == 0, g, scaled)

@@ -51,4 +51,4 @@ class ema(Rule):
         return {"ema": self.decay.average(leaf.ema, g)}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return leaf.debias(leaf.ema, self.decay) if self.debias else leaf.ema
+        return self.decay.debias(leaf.ema) if self.debias else leaf.ema

@@ -103,4 +103,4 @@ class scale_by_inverse_time(Rule):
     lr_decay: Hyper = hyper(at_least=0)
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return g / (1 + (leaf.step - 1) * self.lr_decay)
+        return g / (1 + (leaf.step - 1).astype(self.lr_decay.dtype) * self.lr_decay)

@@ -1,0 +1,41 @@
+"""Taking functions, strings and flags through `jax.jit`, inside trees that also hold arrays."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradtx.tree import PyTree
+
+_TRACEABLE = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, float, int, complex)
+
+
+@jax.tree_util.register_static
+class _Constant:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._key = type(value), value if isinstance(value, Hashable) else id(value)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Constant) and self._key == other._key
+
+
+def hide_constants(tree: PyTree) -> PyTree:
+    """Moves each leaf that is no number or array into the tree's structure."""
+    # Judging each type once is much faster than judging each leaf.
+    kinds = set(map(type, jax.tree.leaves(tree)))
+    fixed = {k for k in kinds if not issubclass(k, _TRACEABLE) or issubclass(k, bool | str)}
+    return jax.tree.map(lambda x: _Constant(x) if type(x) in fixed else x, tree) if fixed else tree
+
+
+def show_constants(tree: PyTree) -> PyTree:
+    """The inverse of `hide_constants`."""
+
+    def is_hidden(x: Any) -> bool:
+        return isinstance(x, _Constant)
+
+    return jax.tree.map(lambda x: x.value if is_hidden(x) else x, tree, is_leaf=is_hidden)
