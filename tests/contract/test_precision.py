@@ -1,0 +1,54 @@
+"""Every transformation is safe in 16 bits, over a wide range, and on complex leaves."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tests.contract.catalogue import every_transformation
+from tests.support import assert_close, draw, draws, outputs
+
+pytestmark = every_transformation
+
+
+def as_type(tree, dtype):
+    return jax.tree.map(lambda x: np.asarray(x).astype(dtype), tree)
+
+
+def test_16_bit_leaves_compute_and_keep_their_state_in_float32(tx):
+    sizes = np.array([0, 1e-4, 300], np.float16)
+    params = {"b": np.zeros(3, np.float16), "w": np.zeros((2, 3), jnp.bfloat16)}
+    gradients = [
+        {"b": sizes * k, "w": np.outer([1, -k], sizes).astype(jnp.bfloat16)} for k in (1, 2)
+    ]
+    wide_params = as_type(params, np.float32)
+    state, wide_state = tx.init(params), tx.init(wide_params)
+    for grads in gradients:
+        updates, next_state = tx.update(grads, state, params)
+        expected, wide_state = tx.update(as_type(grads, np.float32), wide_state, wide_params)
+        chex.assert_trees_all_equal_shapes_and_dtypes(next_state, state)
+        chex.assert_trees_all_equal_dtypes(updates, params)
+        assert_close(updates, expected, rtol=1e-2, atol=1e-7)
+        assert_close(next_state.links, wide_state.links, atol=1e-12)
+        state = next_state
+
+
+def test_float32_behaves_like_float64_from_1e_minus_15_to_1e15(tx):
+    for size in (1e-15, 1e15):
+        gradients = jax.tree.map(lambda g, s=size: np.sign(g) * (1 + abs(g)) * s, draws(4))
+        params = jax.tree.map(np.zeros_like, draw(0))
+        single = outputs(tx, gradients, params)
+        with jax.enable_x64():
+            double = outputs(tx, as_type(gradients, float), as_type(params, float))
+        for ours, exact in zip(single, double, strict=True):
+            largest = max(abs(np.asarray(leaf)).max() for leaf in exact.values())
+            assert_close(ours, exact, rtol=2e-4, atol=1e-5 * largest)
+
+
+def test_an_imaginary_gradient_gives_the_real_ones_update_times_i(tx):
+    turn = -1j if tx.name == "conjugate" else 1j
+    real = outputs(tx, draws(4), draw(0))
+    imaginary = outputs(tx, *jax.tree.map(lambda x: np.complex64(1j) * x, (draws(4), draw(0))))
+    assert all(leaf.dtype == np.complex64 for leaf in jax.tree.leaves(imaginary))
+    expected = jax.tree.map(lambda u: turn * np.asarray(u), real)
+    assert_close(imaginary, expected, rtol=1e-4, atol=1e-6)
