@@ -1,0 +1,40 @@
+"""Times gradtx beside optax, and beside torch if it is installed, on the device that JAX finds."""
+
+import argparse
+import importlib.metadata
+import os
+
+import jax
+
+from benchmarks import eager, interfaces, step, torch_peer, training
+from benchmarks.trees import TREES
+
+SUITES = {
+    "step": step.run,
+    "eager": eager.run,
+    "interfaces": interfaces.run,
+    "training": training.run,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--trees", nargs="+", choices=TREES, default=list(TREES))
+    parser.add_argument("--rounds", type=int, default=7, help="timed turns for each contestant")
+    parser.add_argument("--cpu-devices", type=int, default=2, help="for pmap and sharding")
+    args = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", args.cpu_devices)
+
+    packages = ["jax", "optax"] + ["torch"] * torch_peer.INSTALLED
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    print(
+        f"{jax.device_count()} × {jax.devices()[0].device_kind}, {os.cpu_count()} cores; {versions}"
+    )
+    for suite in args.suites:
+        for tree in args.trees:
+            SUITES[suite](tree, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""`update` + `apply_updates` under a `jit` that donates the params and the state."""
+
+import statistics
+
+import jax
+import optax
+
+import gradtx
+from benchmarks import torch_peer
+from benchmarks.recipes import RECIPES, WINDOW, step_function
+from benchmarks.timing import Run, Table, check_agreement, race
+from benchmarks.trees import TREES, describe, random_tree
+
+
+def _donating(step, params, state, grads):
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, grads).compile()
+    return Run(compiled, params, state, grads)
+
+
+def _three_passes(params, state, grads):
+    return jax.tree.map(lambda p, g: p + g, params, grads), state
+
+
+def run(tree, rounds):
+    shapes = TREES[tree]
+    start, grads = random_tree(shapes, 0), random_tree(shapes, 1)
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(start))
+    floor = _donating(_three_passes, random_tree(shapes, 0), (), grads)
+    table = Table(
+        f"One step: {describe(tree)}",
+        *("Recipe", "gradtx ms", "optax ms", "torch ms", "optax ÷ gradtx", "gradtx ÷ floor"),
+        *("gradtx temporaries", "optax temporaries"),
+    )
+    ratios = []
+    for name, recipe in RECIPES.items():
+        runs = {}
+        for lib in (gradtx, optax):
+            tx, params = recipe.build(lib), random_tree(shapes, 0)
+            runs[lib.__name__] = _donating(step_function(lib, tx), params, tx.init(params), grads)
+        temporaries = [r.step.memory_analysis().temp_size_in_bytes / size for r in runs.values()]
+        if torch_peer.INSTALLED:
+            runs["torch"] = torch_peer.TorchRun(name, start, grads)
+        for contestant in runs.values():
+            for _ in range(WINDOW):
+                contestant()
+        for peer in runs.keys() - {"gradtx"}:
+            if getattr(runs[peer], "comparable", True):
+                what = f"{name}, against {peer}"
+                check_agreement(start, runs["gradtx"].params, runs[peer].params, what)
+        ms = race(runs | {"floor": floor}, rounds)
+        ratios.append(ms["optax"] / ms["gradtx"])
+        table.row(
+            name,
+            *(f"{ms[lib]:.1f}" if lib in ms else "" for lib in ("gradtx", "optax", "torch")),
+            f"{ratios[-1]:.2f}",
+            f"{ms['gradtx'] / (ms['floor'] / 3 * recipe.passes):.2f}",
+            *(f"{share:.1%}" for share in temporaries),
+        )
+    table.row("Geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}", "", "", "")

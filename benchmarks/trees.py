@@ -1,0 +1,60 @@
+"""The shapes of the parameter trees that are timed."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def transformer(width=512, layers=6, vocabulary=12_000):
+    def dense(inputs, outputs):
+        return {"kernel": (inputs, outputs), "bias": (outputs,)}
+
+    norm = {"scale": (width,), "bias": (width,)}
+    block = {
+        "qkv": dense(width, 3 * width),
+        "out": dense(width, width),
+        "up": dense(width, 4 * width),
+        "down": dense(4 * width, width),
+        "norm1": norm,
+        "norm2": norm,
+    }
+    return {"embedding": (vocabulary, width), "blocks": [block] * layers}
+
+
+def resnet50():
+    def conv(size, inputs, outputs):
+        return {"kernel": (size, size, inputs, outputs), "scale": (outputs,), "bias": (outputs,)}
+
+    convs, inputs = [conv(7, 3, 64)], 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        convs.append(conv(1, inputs, 4 * width))
+        for _ in range(blocks):
+            convs += [conv(1, inputs, width), conv(3, width, width), conv(1, width, 4 * width)]
+            inputs = 4 * width
+    return {"convs": convs, "head": {"kernel": (inputs, 1000), "bias": (1000,)}}
+
+
+TREES = {
+    "transformer": transformer(),
+    "resnet50": resnet50(),
+    "small-leaves": transformer(width=16, layers=40, vocabulary=256),
+}
+
+
+def _is_shape(node):
+    return isinstance(node, tuple)
+
+
+def random_tree(shapes, seed, dtype=jnp.float32):
+    """Fresh buffers at each call, so that a contestant may donate them."""
+    rng = np.random.default_rng(seed)
+
+    def draw(shape):
+        return jnp.array(0.02 * rng.standard_normal(shape, np.float32), dtype)
+
+    return jax.tree.map(draw, shapes, is_leaf=_is_shape)
+
+
+def describe(name):
+    shapes = jax.tree.leaves(TREES[name], is_leaf=_is_shape)
+    return f"{name}, {sum(map(np.prod, shapes)) / 1e6:.2f}M parameters in {len(shapes)} leaves"
