@@ -1,0 +1,49 @@
+"""The examples in the README, the docs, the docstrings and the quickstart all run."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import runpy
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import gradtx
+from tests.support import ROOT
+
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+MODULES = [
+    importlib.import_module(m.name) for m in pkgutil.walk_packages(gradtx.__path__, "gradtx.")
+]
+DOCSTRINGS = [t for module in MODULES for t in doctest.DocTestFinder().find(module) if t.examples]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda page: page.name
+)
+def test_a_pages_examples_run_in_order(page):
+    names = {"__name__": __name__}
+    for example in EXAMPLE.findall(page.read_text("utf-8")):
+        if "import nnx" in example:
+            pytest.importorskip("flax.nnx", exc_type=ImportError)
+        exec(compile(example, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize("docstring", DOCSTRINGS, ids=lambda docstring: docstring.name)
+def test_a_docstrings_example_prints_what_it_shows(docstring):
+    docstring.globs |= {"gradtx": gradtx, "jax": jax, "jnp": jnp}
+    assert doctest.DocTestRunner().run(docstring).failed == 0
+
+
+def test_the_docs_name_everything_that_is_public():
+    text = " ".join(page.read_text("utf-8") for page in PAGES)
+    assert [name for name in gradtx.__all__ if not re.search(rf"\b{name}\b", text)] == []
+
+
+def test_the_quickstart_learns_the_digits_and_a_better_rate():
+    names = runpy.run_path(str(ROOT / "notebooks" / "quickstart.py"))
+    assert names["accuracy"](names["params"], names["test_rows"]) >= 0.95
+    assert names["before"] < 0.5 < 0.9 < names["after"]
