@@ -49,7 +49,7 @@ def scaled_norm(tree: PyTree) -> ScaledNorm:
 
 @jax.jit
 def global_norm(updates: PyTree) -> Array:
-    """The Euclidean norm of all floating-point leaves together. Its derivative at 0 is 0."""
+    """The Euclidean norm of all leaves together. Its derivative at 0 is 0."""
     value, scale = scaled_norm(updates)
     return value / scale
 
@@ -62,7 +62,8 @@ def all_finite(tree: PyTree) -> Array:
 
 def _float_leaves(tree: PyTree) -> list[Array]:
     typed = [(x, jnp.result_type(x)) for x in jax.tree.leaves(tree)]
-    return [cast(x, t) for x, t in typed if jnp.issubdtype(t, jnp.inexact)]
+    numbers = [(x, t) for x, t in typed if jnp.issubdtype(t, jnp.number)]
+    return [cast(x, t if jnp.issubdtype(t, jnp.inexact) else jnp.float32) for x, t in numbers]
 
 
 def _add_up(terms: list[Array]) -> Array:

@@ -192,3 +192,21 @@ def test_to_optax_passes_on_the_extra_arguments_that_are_wanted():
 
     tx = optax.chain(gradtx.to_optax(scale_by_loss()))
     assert tx.update(2.0, tx.init(0.0), value=3.0, for_another_link=1.0)[0] == 6
+
+
+def test_an_equinox_module_as_a_schedule():
+    class Constant(eqx.Module):
+        w: float
+
+        def __call__(self, count):
+            return 2 * self.w
+
+    with pytest.raises(ValueError, match="callable pytree, but no tree like the params"):
+        gradtx.sgd(Constant(0.25)).init({"w": 0.0})
+    tx = gradtx.sgd(jax.tree_util.Partial(Constant.__call__, Constant(0.25)))
+    assert jax.tree.leaves(jax.grad(lambda tx: train(tx, 0.0, [1.0])[0])(tx)) == [-2]
+
+
+def test_an_optax_link_that_cannot_take_none_is_named():
+    with pytest.raises(ValueError, match=r"scale_by_adam was given None for params\['w'\]"):
+        train(gradtx.chain(optax.scale_by_adam()), draw(0), [draw(1) | {"w": None}])

@@ -16,7 +16,7 @@ def test_the_norm_of_large_small_and_many_leaves_keeps_its_digits(size):
     shapes = [(2_000_001,), (), (0, 3)] + [(5, 3)] * 70
     leaves = [np.float32(rng.uniform(1, 2, shape) * size) for shape in shapes]
     expected = np.sqrt(sum(np.sum(np.float64(leaf) ** 2) for leaf in leaves))
-    assert_close(gradtx.global_norm([*leaves, np.arange(3), None]), expected)
+    assert_close(gradtx.global_norm([*leaves, np.zeros(3, jax.dtypes.float0), None]), expected)
 
 
 def test_each_lane_of_a_vmap_has_its_own_range():
@@ -31,6 +31,10 @@ def test_the_norms_derivatives():
     assert_close(jax.grad(gradtx.global_norm)(jnp.zeros(2)), np.zeros(2))
     assert_close(jax.hessian(gradtx.global_norm)(jnp.zeros(2)), np.zeros((2, 2)))
     assert_close(jax.hessian(gradtx.global_norm)(jnp.array([2.0, 0])), np.diag([0, 0.5]), atol=1e-7)
+
+
+def test_integers_count():
+    assert gradtx.global_norm([3, np.array([4])]) == 5
 
 
 def test_vdot_is_the_real_part():

@@ -6,22 +6,27 @@ from typing import Any, Self
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.combinators.gate import advance_if, emit_if
-from gradtx.core.hyper import Hyper, hyper, value_at
+from gradtx.combinators.gate import advance_if, emit_if, zero_unless
+from gradtx.core.hyper import Hyper, hyper
 from gradtx.core.leaves import as_dtype, check_stored, fill_like, storage_dtype
 from gradtx.core.link import Node
 from gradtx.core.module import data, static
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.state import State
 from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.vectors import among, leaf_indices, pick, vector_length
 from gradtx.numerics import cast, increment, widen, working_dtype
 
 
 class MultiSteps(GradientTransformation):
     """Gathers k gradients, then makes one update of `opt`. The updates in between are zeros.
+
+    A gradient of `None` adds nothing. A leaf that has none at a window's last call sits that update
+    out, and what it had gathered goes into its next one.
 
     Args:
         opt: The transformation. Its schedules count its own updates.
@@ -29,7 +34,7 @@ class MultiSteps(GradientTransformation):
         use_grad_mean: Whether `opt` sees the window's mean or its sum.
         should_skip_update_fn: A function `(grads, gradient_step, params) -> (skip, info)`, such as
             `skip_not_finite`. A skipped gradient is not counted. `info` is kept as `skip_state`.
-        accumulator_dtype: The type of the running mean. The default is each leaf's own, and at
+        accumulator_dtype: The type of the running total. The default is each leaf's own, and at
             least 32 bits.
 
     >>> tx = gradtx.MultiSteps(gradtx.sgd(1.0), 2)
@@ -69,11 +74,8 @@ class MultiSteps(GradientTransformation):
     def tree_wide(self) -> bool:
         return self.should_skip_update_fn is not None
 
-    def inner_count(self, own: Any, count: Array) -> Array:
+    def own_count(self, own: Any, count: Array) -> Array:
         return own["gradient_step"]
-
-    def current(self, field: str, own: Any, count: Array) -> Hyper:
-        return value_at(self.every_k_schedule, own["gradient_step"])
 
     def start(self, scope: Scope) -> Any:
         zeros = {
@@ -85,6 +87,7 @@ class MultiSteps(GradientTransformation):
             "mini_step": scope.count,
             "gradient_step": scope.count,
             "acc_grads": scope.layout.build(zeros),
+            "spent": jnp.ones(vector_length(scope.layout), bool),
             "skip_state": skip_state,
         }
 
@@ -96,15 +99,16 @@ class MultiSteps(GradientTransformation):
         go = ~skip & ((seen + 1).astype(k.dtype) >= k)
 
         view = scope.layout.view(node.own["acc_grads"], f"{scope.name}: the state")
-        weight = 1 / (seen + 1).astype(float) if self.use_grad_mean else None
-        totals = {
-            i: _gather(check_stored(view[i], g, i, scope), g, seen == 0, weight, skip)
-            for i, g in grads.items()
-        }
+        weight = 1 / k if self.use_grad_mean else jnp.ones_like(k)
+        present = among(grads, node.own["spent"], scope.layout, scope.name)
+        stored = {i: check_stored(view[i], g, i, scope) for i, g in grads.items()}
+        stored, restart = _clear_spent(stored, node.own["spent"], present)
+        totals = {i: _gather(stored[i], g, restart, weight, skip) for i, g in grads.items()}
         own = {
             "mini_step": jnp.where(go, 0, jnp.where(skip, seen, seen + 1)),
             "gradient_step": jnp.where(go, increment(made), made),
             "acc_grads": view.replace(totals),
+            "spent": jnp.where(present & ~skip, go, node.own["spent"]),
             "skip_state": skip_state,
         }
         inner = advance_if(go, self.opt, self._totals(grads, own, scope), node.parts[0], scope)
@@ -130,10 +134,24 @@ class MultiSteps(GradientTransformation):
         return jnp.asarray(skip, bool), info
 
 
+def _clear_spent(totals: Leaves, spent: Array, present: np.ndarray) -> tuple[Leaves, Array]:
+    """Zeroes the totals that have been used, unless all have: then it says to overwrite them.
+
+    Only `None` gradients set leaves apart, so the usual step needs no flag for each leaf.
+    """
+    restart = jnp.all(spent, where=present)
+    kept, indices = ~spent, leaf_indices(totals)
+
+    def cleared() -> Leaves:
+        return {i: zero_unless(pick(kept, indices[i]), total) for i, total in totals.items()}
+
+    mixed = jnp.any(spent, where=present) & ~restart
+    return jax.lax.cond(mixed, cleared, lambda: totals), restart
+
+
 @jax.jit
-def _gather(stored: Array, g: Array, first: Array, weight: Array | None, skip: Array) -> Array:
+def _gather(stored: Array, g: Array, restart: Array, weight: Array, skip: Array) -> Array:
     g = widen(g)
-    # A window starts by overwriting the last one, so nothing from it survives, NaN included.
-    total = jnp.where(first, 0, stored.astype(g.dtype))
-    total += g if weight is None else (g - total) * weight.astype(g.real.dtype)
+    # A total that has been used is overwritten, so nothing from it survives, NaN included.
+    total = jnp.where(restart, 0, stored.astype(g.dtype)) + weight.astype(g.dtype) * g
     return jnp.where(skip, stored, total.astype(stored.dtype))

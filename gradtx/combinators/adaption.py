@@ -150,7 +150,7 @@ def _rebased(rate: Array, base: Array, setting: Hyper, count: Array) -> Array:
 def _adapt(rate: Array, grads: Leaves, old: Leaves, alpha: Array, normalized: bool) -> Array:
     new = adapted_rate(rate, grads, old, alpha, normalized).astype(rate.dtype)
     halved = jnp.where(rate / 2 > jnp.finfo(rate.dtype).tiny, rate / 2, rate)
-    return jnp.where(new <= 0, halved, new)
+    return jnp.where((new <= 0) | (rate == 0), halved, new)
 
 
 @jax.jit

@@ -22,11 +22,13 @@ def advance_if(go: Array, inner: Link, grads: Leaves, node: Node, scope: Scope) 
 def emit_if(go: Array, inner: Link, grads: Leaves, node: Node, scope: Scope) -> Leaves:
     """`inner`'s updates if `go`, and else zeros."""
     inner, grads, node, params = _derivative_if(go, (inner, grads, node, scope.params))
-    return zero_unless(go, inner.emit(grads, node, scope.replace(params=params)))
+    updates = inner.emit(grads, node, scope.replace(params=params))
+    return {i: zero_unless(go, update) for i, update in updates.items()}
 
 
-def zero_unless(go: Array, leaves: Leaves) -> Leaves:
-    return {i: jnp.where(go, leaf, 0) for i, leaf in leaves.items()}
+@jax.jit
+def zero_unless(go: Array, update: Array) -> Array:
+    return jnp.where(go, update, 0)
 
 
 def _with_blank_notes(node: Node, shapes: Node) -> Node:

@@ -4,9 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from gradtx.combinators.gate import advance_if, emit_if, zero_unless
+from gradtx.combinators.gate import advance_if, emit_if
 from gradtx.core.hyper import Hyper, hyper
 from gradtx.core.link import Node
 from gradtx.core.module import data
@@ -40,7 +41,7 @@ class apply_if_finite(GradientTransformation):
     def tree_wide(self) -> bool:
         return True
 
-    def inner_count(self, own: Any, count: Array) -> Array:
+    def own_count(self, own: Any, count: Array) -> Array:
         return own["applied"]
 
     def start(self, scope: Scope) -> Any:
@@ -50,6 +51,7 @@ class apply_if_finite(GradientTransformation):
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
         finite, applied = all_finite(grads), node.own["applied"]
         in_a_row = jnp.where(finite, 0, increment(node.own["notfinite_count"]))
+        scope = scope.replace(count=applied)
         limit = scope.scalar(self.max_consecutive_errors, "max_consecutive_errors")
         go = finite | (in_a_row.astype(limit.dtype) > limit)
         total = node.own["total_notfinite"]
@@ -59,23 +61,33 @@ class apply_if_finite(GradientTransformation):
             "total_notfinite": jnp.where(finite, total, increment(total)),
             "last_finite": finite,
         }
-        inner = advance_if(go, self.inner, grads, node.parts[0], scope.replace(count=applied))
+        inner = advance_if(go, self.inner, grads, node.parts[0], scope)
         return Node(own, (inner,), (go, applied))
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
         go, applied = node.note
-        # A schedule may close over traced values, whose derivatives a NaN here would reach.
-        clean = zero_unless(go, grads)
-        return emit_if(go, self.inner, clean, node.parts[0], scope.replace(count=applied))
+        return emit_if(go, self.inner, grads, node.parts[0], scope.replace(count=applied))
 
 
 def skip_not_finite(
     updates: PyTree, gradient_step: Array, params: PyTree
 ) -> tuple[Array, dict[str, Array]]:
     """For `MultiSteps`: leaves a gradient that holds a NaN or an infinity out of the window."""
-    counts = (jnp.count_nonzero(~jnp.isfinite(g)) for g in jax.tree.leaves(updates))
-    bad = jnp.asarray(sum(counts))
-    return bad > 0, {"should_skip": bad > 0, "num_not_finite": bad}
+    leaves, skip = jax.tree.leaves(updates), ~all_finite(updates)
+    none = jnp.zeros((), jnp.int32)
+    bad = jax.lax.cond(skip, lambda: sum(map(_count_not_finite, leaves), none), lambda: none)
+    return skip, {"should_skip": skip, "num_not_finite": bad}
+
+
+@jax.jit
+def _count_not_finite(x: Array) -> Array:
+    # XLA fuses a reduction with two results, so this one stores no flags.
+    flags = jnp.isnan(x).astype(jnp.int32), jnp.isinf(x).astype(jnp.int32)
+    zeros = np.int32(0), np.int32(0)
+    nans, infs = jax.lax.reduce(
+        flags, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), range(x.ndim)
+    )
+    return nans + infs
 
 
 def skip_large_updates(

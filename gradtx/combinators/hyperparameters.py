@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
-import jax.numpy as jnp
-
 from gradtx.combinators.chain import Chain
 from gradtx.core.hyper import Hyper, hyper_fields
 from gradtx.core.layout import Path
@@ -142,5 +140,5 @@ def _read(tx: Link, place: _Place, state: State | None) -> Hyper:
     state = as_state(state, tx.name)
     node, count = unpack(tx, state.links), state.count
     for link, n in zip(links, place.route, strict=False):
-        node, count = node.parts[n], link.inner_count(node.own, count)
-    return links[-1].current(place.field, node.own, jnp.asarray(count))
+        node, count = node.parts[n], link.own_count(node.own, count)
+    return links[-1].current(place.field, node.own, links[-1].own_count(node.own, count))

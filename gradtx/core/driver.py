@@ -13,7 +13,7 @@ from gradtx.core.constants import show_constants
 from gradtx.core.layout import Layout, View
 from gradtx.core.leaves import is_float, is_float0, misfit
 from gradtx.core.link import Link, Node
-from gradtx.core.reach import check_no_raw_gradients, reach, stepped, unread
+from gradtx.core.reach import find_steps, reach, unread
 from gradtx.core.rounding import Unrounded, start_unrounded
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.state import State, pack, unpack
@@ -26,20 +26,24 @@ _reread = jax.jit(reread)
 @jax.jit
 def init(tx: Link, params: PyTree) -> State:
     layout = Layout(show_constants(params))
+    for i, leaf in enumerate(layout.leaves):
+        if hasattr(leaf, "shape") and not isinstance(leaf, jax.Array):
+            raise TypeError(
+                f"{tx.name}: {layout.describe(i)} is a {type(leaf).__name__}, not a JAX or NumPy "
+                "array. For a state's shapes alone, use jax.eval_shape(tx.init, params)."
+            )
     floats = _float_leaves(layout)
     scope = Scope(tx.name, layout, frozenset(floats), floats, jnp.zeros((), jnp.int32))
-    links = reach(tx, scope)
-    check_no_raw_gradients(links, scope)
-    node = _start(tx, scope.only(scope.members - unread(links)))
-    return State(scope.count, pack(tx, node), start_unrounded(stepped(links), scope))
+    node = _start(tx, scope.only(scope.members - unread(reach(tx, scope))))
+    steps = find_steps(tx, node, scope)
+    return State(scope.count, pack(tx, node), start_unrounded(steps, scope))
 
 
 def _start(link: Link, scope: Scope) -> Node:
     return Node(link.start(scope), tuple(map(_start, link.parts, link.scopes(scope))))
 
 
-@jax.jit
-def update(
+def _update(
     tx: Link, grads: PyTree, state: State, params: PyTree, extra: Mapping[str, Any]
 ) -> tuple[PyTree, State]:
     grads, params, extra = show_constants((grads, params, extra))
@@ -50,18 +54,16 @@ def update(
     given = layout.view(grads, f"{tx.name}: the gradient")
     raw, held = _sort_gradients(given, scope)
     scope = scope.replace(members=frozenset(raw))
-    links = reach(tx, scope)
-    check_no_raw_gradients(links, scope)
-
+    node = unpack(tx, state.links)
     unrounded = Unrounded(state.unrounded, scope)
-    dtypes = _param_dtypes(raw, stepped(links), unrounded, scope)
+    dtypes = _param_dtypes(raw, find_steps(tx, node, scope), unrounded, scope)
     scope = scope.replace(dtypes={i: (raw[i].dtype, dtype) for i, dtype in dtypes.items()})
-    scope = scope.only(scope.members - unread(links))
+    scope = scope.only(scope.members - unread(reach(tx, scope)))
 
     def working(leaves: Leaves) -> Leaves:
         return {i: _in_working_type(g, dtypes[i]) for i, g in scope.select(leaves).items()}
 
-    node = tx.advance(working(raw), unpack(tx, state.links), scope)
+    node = tx.advance(working(raw), node, scope)
     again = raw if tx.inert else {i: _reread(g) for i, g in scope.select(raw).items()}
     steps = tx.emit(working(again), node, scope.replace(final=True))
 
@@ -70,6 +72,14 @@ def update(
     frozen = {i: jnp.zeros_like(g, dtypes[i]) for i, g in raw.items() if i not in updates}
     new_state = State(increment(scope.count), pack(tx, node), sums)
     return given.replace(updates | frozen | held), new_state
+
+
+update = jax.jit(_update)
+
+
+def uncompiled_update(*args: Any) -> tuple[PyTree, State]:
+    """`update`, traced anew at each call."""
+    return _update(*jax.tree.map(lambda x: x if is_float0(x) else jnp.asarray(x), args))
 
 
 def _in_working_type(g: Array, param_dtype: np.dtype) -> Array:

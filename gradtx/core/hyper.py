@@ -37,7 +37,7 @@ class Schedule(Module):
 class FunctionSchedule(Schedule):
     """A plain function, in the place of a schedule."""
 
-    function: Partial = data(convert=lambda f: f if isinstance(f, Partial) else Partial(f))
+    function: Any = data(convert=lambda f: f if isinstance(f, Partial) else Partial(f))
 
     def __call__(self, count: ArrayLike) -> Array:
         return jnp.asarray(self.function(count))
@@ -72,6 +72,8 @@ class Decay(Module):
     def at_step(self, step: Array) -> "Decay":
         """The decay with its weights at step t, from 1."""
         rate = self.rate.astype(float)
+        # A traced β just below 1 may have been rounded to 1, which would leave no weight at all.
+        rate += jnp.where(rate == 0, float(jnp.finfo(self.rate.dtype).eps) / 4, 0)
         return Decay(rate, total_weight(rate, step), total_weight(rate, step - 1))
 
 
@@ -94,7 +96,7 @@ def as_schedule(function: Callable[[Any], Any]) -> Schedule:
     """Any function of the count, as a schedule."""
     if not callable(function):
         raise ValueError(f"must be a function of the step count, got {function!r}.")
-    return function if isinstance(function, Schedule) else FunctionSchedule(Partial(function))
+    return function if isinstance(function, Schedule) else FunctionSchedule(function)
 
 
 def as_number(x: Any) -> Any:
@@ -102,9 +104,11 @@ def as_number(x: Any) -> Any:
     dtype = getattr(x, "dtype", np.dtype(type(x)) if isinstance(x, int | float) else None)
     if dtype is None or not any(jnp.issubdtype(dtype, t) for t in (jnp.floating, jnp.integer)):
         raise ValueError(f"must be a real number, got {x!r}.")
-    if not isinstance(x, jax.Array):
+    if np.ndim(x) == 0 and not isinstance(x, jax.core.Tracer):
         # Flax NNX keeps an optimizer as a static attribute, where arrays are refused.
-        return float(x) if np.ndim(x) == 0 else np.array(x, float)
+        return float(x)
+    if not isinstance(x, jax.Array):
+        return np.array(x, float)
     return x if jnp.issubdtype(dtype, jnp.floating) else x.astype(float)
 
 

@@ -110,15 +110,20 @@ class Link(Module):
 
         With `fixed`, Python numbers are constants, and a link that they turn off may drop out.
         """
-        decays = {k: map_settings(as_decay, v) for k, v in hyper_fields(self, "decay").items()}
+
+        def on_host(x: Any) -> Any:
+            # The result is kept, so it must hold nothing that was computed inside a trace.
+            return x if isinstance(x, jax.Array) else as_decay(x)
+
+        decays = {k: map_settings(on_host, v) for k, v in hyper_fields(self, "decay").items()}
         return self.with_parts([part.prepared(fixed) for part in self.parts])._with(**decays)
 
     def current(self, field: str, own: Any, count: Array) -> Hyper:
         """The value of a hyperparameter that the next update starts from."""
         return value_at(getattr(self, field), count)
 
-    def inner_count(self, own: Any, count: Array) -> Array:
-        """How many updates the parts have made, when this link has made `count`."""
+    def own_count(self, own: Any, count: Array) -> Array:
+        """The count that schedules read here and inside, when it is `count` outside."""
         return count
 
     # The step

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gradtx.core.link import Link, Role
+from gradtx.core.link import Link, Node, Role
 from gradtx.core.scope import Scope
 
 Reach = Sequence[tuple[Link, frozenset[int]]]
@@ -36,30 +36,63 @@ def unread(links: Reach) -> frozenset[int]:
     return frozen
 
 
-def stepped(links: Reach) -> frozenset[int]:
+def find_steps(tx: Link, node: Node, scope: Scope) -> frozenset[int]:
     """The leaves whose updates are steps, ready to be added to the params.
 
-    A bare `scale` may as well undo loss scaling, so it counts only after a link with state.
+    Refuses an optimizer that steps on some leaves and lets others pass with their bare gradients.
+    """
+    with_state = {id(link) for link, own in _entries(tx, node) if own is not None}
+    links = reach(tx, scope)
+    for position, (link, outside) in enumerate(links):
+        if link.role is Role.BYPASS and outside:
+            # In this order a link comes right after all those inside it.
+            first = position + 1 - len(list(link.walk()))
+            raw = _left_raw(
+                outside, links[:first], links[first:position], links[position:], with_state
+            )
+            if raw:
+                raise scope.error(
+                    f"{scope.layout.describe(min(raw))} is outside the mask, so its raw gradient "
+                    "would become its update and climb the loss. To hold it still, use "
+                    "chain(freeze(mask), tx); to give it another optimizer, use partition."
+                )
+    return _stepped(links, with_state)
+
+
+def _entries(link: Link, node: Node) -> Iterator[tuple[Link, object]]:
+    yield link, node.own
+    for pair in zip(link.parts, node.parts, strict=True):
+        yield from _entries(*pair)
+
+
+def _stepped(links: Reach, with_state: set[int]) -> frozenset[int]:
+    """A bare `scale` may as well undo loss scaling, so it counts only after a link with state.
+
+    Another library's link counts if it has state, since it may be a whole optimizer.
     """
     steps: frozenset[int] = frozenset()
-    directions: frozenset[int] = frozenset()
+    after_state = False
     for link, leaves in links:
-        if link.role is Role.RATE:
+        has_state = id(link) in with_state
+        may_be_rate = link.role in (Role.SCALE, Role.UNKNOWN)
+        if link.role is Role.RATE or (may_be_rate and (has_state or after_state)):
             steps |= leaves
-        elif link.role is Role.SCALE:
-            steps |= leaves & directions
-        elif link.stateful:
-            directions |= leaves
+        after_state |= has_state
     return steps - touched_by(links, Role.FREEZE)
 
 
-def check_no_raw_gradients(links: Reach, scope: Scope) -> None:
-    """Refuses an optimizer that steps on some leaves and adds bare gradients to others."""
-    handled = touched_by(links, Role.RATE, Role.SCALE, Role.ZERO, Role.FREEZE, Role.UNKNOWN)
-    raw = touched_by(links, Role.BYPASS) - handled
-    if raw and stepped(links):
-        raise scope.error(
-            f"{scope.layout.describe(min(raw))} is outside the mask, so its raw gradient would "
-            "become its update and climb the loss. To hold it still, use "
-            "chain(freeze(mask), tx); to give it another optimizer, use partition."
-        )
+def _left_raw(
+    outside: frozenset[int], before: Reach, inner: Reach, after: Reach, with_state: set[int]
+) -> frozenset[int]:
+    """Those leaves outside a masked optimizer that no other link turns into a step or into zero."""
+    inside = _stepped(inner, with_state)
+    if not inside:
+        return frozenset()
+    others = [*before, *after]
+    # A link that acts on both sides of the mask cannot be the rate of one side only...
+    possible_rates = [(link, leaves) for link, leaves in others if not leaves & inside]
+    if touched_by(inner, Role.UNKNOWN) and not touched_by(inner, Role.RATE):
+        # ...but what another library's link puts out may still be waiting for its rate.
+        possible_rates += after
+    handled = touched_by(others, Role.RATE, Role.ZERO, Role.FREEZE)
+    return outside - handled - touched_by(possible_rates, Role.SCALE, Role.UNKNOWN)

@@ -2,37 +2,19 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self
 
-import jax
 import numpy as np
 from jax import Array
 
 from gradtx.core.hyper import Decay, Hyper, as_decay, is_setting, map_settings, value_at
 from gradtx.core.labels import Labels
 from gradtx.core.layout import Layout
+from gradtx.core.vectors import Spread, pick
 from gradtx.numerics import increment
-
-T = TypeVar("T")
 
 Leaves = dict[int, Array]
 """Arrays by their position in the layout. A leaf that takes no part in the step is absent."""
-
-
-class LeafSteps(NamedTuple):
-    """Step numbers that differ from leaf to leaf."""
-
-    all: Array
-    indices: Leaves
-    each: Leaves
-
-
-@jax.jit
-def pick(tree: T, index: Array) -> T:
-    """One leaf's element of each vector in `tree`."""
-    return jax.tree.map(
-        lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False) if x.ndim else x, tree
-    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +28,8 @@ class Scope:
     params: Leaves | None
     count: Array
     """How many updates came before this one."""
-    leaf_steps: LeafSteps | None = None
+    leaf_steps: Spread | None = None
+    """Step numbers that differ from leaf to leaf."""
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     dtypes: Mapping[int, tuple[np.dtype, np.dtype]] = dataclasses.field(default_factory=dict)
     """The types that each gradient and its parameter came in."""
@@ -96,6 +79,11 @@ class Scope:
     def per_leaf(self, value: Hyper, what: str, leaves: Leaves) -> dict[int, Any]:
         """A hyperparameter's current value for each of `leaves`."""
         settings = Layout(value_at(value, self.count), is_setting)
+        if callable(settings.tree) and type(settings.tree) is not type(self.layout.tree):
+            raise self.error(
+                f"{what} is a callable pytree, but no tree like the params. If it is a schedule, "
+                "pass jax.tree_util.Partial(type(schedule).__call__, schedule)."
+            )
         if settings.paths == [()]:
             values: dict[int, Any] = dict.fromkeys(leaves, settings.tree)
         else:
@@ -112,7 +100,7 @@ class Scope:
     def decays(self, value: Hyper, what: str, leaves: Leaves) -> dict[int, Decay]:
         """Like `per_leaf`, with bias corrections that are computed once and not once a leaf."""
         decays = self.per_leaf(map_settings(as_decay, value_at(value, self.count)), what, leaves)
-        steps = increment(self.count) if self.leaf_steps is None else self.leaf_steps.all
+        steps = increment(self.count) if self.leaf_steps is None else self.leaf_steps.vector
         shared: dict[int, Decay] = {}
         result = {}
         for i, decay in decays.items():

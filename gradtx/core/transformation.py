@@ -6,13 +6,15 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 
 from gradtx.core import driver
 from gradtx.core.constants import hide_constants
+from gradtx.core.functions import call_functions, has_functions
 from gradtx.core.link import Link, Node, Role
 from gradtx.core.module import static
 from gradtx.core.scope import Leaves, Scope
-from gradtx.core.state import State, as_state
+from gradtx.core.state import State, as_state, unpack
 from gradtx.numerics import widen
 from gradtx.tree import PyTree
 
@@ -33,7 +35,10 @@ class GradientTransformation(Link):
 
     def init(self, params: PyTree) -> State:
         """The state before the first update."""
-        return driver.init(self._prepared, hide_constants(params))
+        tx = self._prepared
+        if self._has_functions:
+            tx = call_functions(tx, None, jnp.zeros((), jnp.int32))
+        return driver.init(tx, hide_constants(params))
 
     def update(
         self, updates: PyTree, state: State, params: PyTree = None, **extra: Any
@@ -42,11 +47,19 @@ class GradientTransformation(Link):
         state = as_state(state, self.name)
         fixed = params is None or isinstance(state.count, jax.core.Tracer)
         tx = self._prepared_fixed if fixed else self._prepared
+        if self._has_functions:
+            tx = call_functions(tx, unpack(tx, state.links), jnp.asarray(state.count))
+        # A function among the arguments, such as a line search's loss, may read a changing batch.
+        step = driver.uncompiled_update if any(map(callable, extra.values())) else driver.update
         updates, params, extra = hide_constants((updates, params, extra))
-        return driver.update(tx, updates, state, params, extra)
+        return step(tx, updates, state, params, extra)
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.init, self.update))
+
+    @cached_property
+    def _has_functions(self) -> bool:
+        return has_functions(self)
 
     @cached_property
     def _prepared(self) -> Link:
@@ -98,7 +111,16 @@ class Foreign(GradientTransformation):
                 f"the state has no entry {self.name!r}, so another optimizer made it."
             )
         extra = {name: value for name, value in scope.extra.items() if self.takes(name)}
-        updates, state = self.update_fn(tree, state, params, **extra)
+        try:
+            updates, state = self.update_fn(tree, state, params, **extra)
+        except (TypeError, ValueError) as error:
+            if absent := [i for i in range(len(scope.layout.leaves)) if i not in grads]:
+                leaf = scope.layout.describe(absent[0])
+                error.add_note(
+                    f"{scope.name}: {self.name} was given None for {leaf}, "
+                    "which is frozen, masked or without a gradient. Not every link can take that."
+                )
+            raise
         view = scope.layout.view(updates, f"{scope.name}: the update from {self.name}")
         result = {i: view[i] for i in grads if view[i] is not None}
         return Node(None if node.own is None else state, note=result)

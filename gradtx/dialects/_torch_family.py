@@ -11,7 +11,7 @@ from gradtx.core.module import FieldError
 from gradtx.core.transformation import GradientTransformation
 from gradtx.optimizers.recipe import Links
 from gradtx.rules.adam import scale_by_adam, scale_by_amsgrad
-from gradtx.rules.decay import add_decayed_weights
+from gradtx.rules.decay import NonNegativeDecay
 from gradtx.rules.momentum import trace
 from gradtx.rules.scaling import ScaleByLearningRate, negate
 
@@ -27,7 +27,7 @@ def step(
     decoupled: bool = False,
 ) -> Links:
     """What surrounds every direction: the sign, the weight decay and the rate."""
-    decay = add_decayed_weights(weight_decay)
+    decay = NonNegativeDecay(weight_decay)
     middle = [direction, decay] if decoupled else [decay, direction]
     return [negate() if maximize else None, *middle, ScaleByLearningRate(lr)]
 

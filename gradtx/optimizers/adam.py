@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from gradtx.core.hyper import Hyper
 from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.adam import scale_by_adam, scale_by_amsgrad
-from gradtx.rules.decay import add_decayed_weights
+from gradtx.rules.decay import NonNegativeDecay
 from gradtx.rules.scaling import scale_by_learning_rate
 
 
@@ -50,7 +50,7 @@ def adamw(
     """AdamW (Loshchilov and Hutter, 2019): Adam's step, and −lr·weight_decay·p within `mask`."""
     return [
         scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov),
-        add_decayed_weights(weight_decay, mask),
+        NonNegativeDecay(weight_decay, mask),
         scale_by_learning_rate(learning_rate),
     ]
 

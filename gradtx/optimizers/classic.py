@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from gradtx.core.hyper import Hyper
 from gradtx.optimizers.recipe import Links, recipe
-from gradtx.rules.decay import add_decayed_weights
+from gradtx.rules.decay import NonNegativeDecay
 from gradtx.rules.moments import scale_by_adadelta, scale_by_rms, scale_by_rss, scale_by_stddev
 from gradtx.rules.momentum import trace
 from gradtx.rules.scaling import scale_by_learning_rate
@@ -76,7 +76,7 @@ def adadelta(
     later link to turn into a step.
     """
     return [
-        add_decayed_weights(weight_decay, weight_decay_mask),
+        NonNegativeDecay(weight_decay, weight_decay_mask),
         scale_by_adadelta(rho, eps),
         scale_by_learning_rate(learning_rate),
     ]

@@ -16,9 +16,10 @@ class add_decayed_weights(Rule):
     """g + weight_decay·p, for the leaves that `mask` selects, or for all.
 
     Before a scaling link this is L2 regularization; after one it is decoupled decay, as in AdamW.
+    After the learning rate, which flips the sign, it takes a negative `weight_decay`.
     """
 
-    weight_decay: Hyper = hyper(0.0, at_least=0)
+    weight_decay: Hyper = hyper(0.0)
     mask: Any = static(None, convert=lambda mask: None if mask is None else as_mask(mask))
 
     needs_params: ClassVar[bool] = True
@@ -42,3 +43,13 @@ class add_decayed_weights(Rule):
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
         decayed = scope.only(self.touches(scope)).select(grads)
         return grads | super().emit(decayed, node, scope) if decayed else grads
+
+
+class NonNegativeDecay(add_decayed_weights):
+    """Weight decay inside an optimizer, where a negative value is a mistake."""
+
+    weight_decay: Hyper = hyper(0.0, at_least=0)
+
+    @property
+    def name(self) -> str:
+        return "add_decayed_weights"

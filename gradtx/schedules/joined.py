@@ -6,16 +6,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from gradtx.core.functions import has_functions
 from gradtx.core.hyper import Hyper, Schedule, as_number, as_schedule, number
 from gradtx.core.module import data, static
 from gradtx.schedules.basic import cosine, exponential_decay, linear_schedule
 
 
+@jax.tree_util.register_static
+class _FixedStep(int):
+    """A boundary that is no pytree leaf, and so stays an integer."""
+
+
 class join_schedules(Schedule):
     """Switches to the next schedule at each boundary, where that one starts from its own step 0.
+
+    If a piece is a plain function and the boundaries are integers, it gets an integer count, and
+    the boundaries are then not differentiable.
 
     >>> fall = gradtx.linear_schedule(1.0, 0.0, 2)
     >>> gradtx.join_schedules([fall, fall], [3])(jnp.arange(5))
@@ -23,10 +33,12 @@ class join_schedules(Schedule):
     """
 
     schedules: Sequence[Callable[[Any], Any]] = data(convert=lambda s: tuple(map(as_schedule, s)))
-    boundaries: Sequence[Hyper] = data(convert=lambda b: tuple(map(as_number, b)))
+    boundaries: Sequence[Hyper] = data(convert=tuple)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        fixed = has_functions(self.schedules) and all(map(_is_integer, self.boundaries))
+        vars(self)["boundaries"] = tuple(map(_FixedStep if fixed else as_number, self.boundaries))
         if len(self.schedules) != len(self.boundaries) + 1:
             raise ValueError(
                 f"{self.name}: there must be one more schedule than boundaries, "
@@ -36,9 +48,10 @@ class join_schedules(Schedule):
         if not all(float(a) <= float(b) for a, b in itertools.pairwise(known)):
             raise ValueError(f"{self.name}: boundaries must not decrease, got {known}.")
 
-    def at(self, step: Array) -> ArrayLike:
-        value = self.schedules[0](step)
+    def __call__(self, count: ArrayLike) -> Array:
+        value = self.schedules[0](count)
         for boundary, schedule in zip(self.boundaries, self.schedules[1:], strict=True):
+            step = jnp.asarray(count, None if isinstance(boundary, _FixedStep) else float)
             # A piece may be undefined before its start, and would then spoil the derivative.
             elapsed = jnp.where(step < boundary, 1, step - boundary)
             value = jnp.where(step < boundary, value, schedule(elapsed))
@@ -46,6 +59,10 @@ class join_schedules(Schedule):
 
     def levels(self) -> tuple[ArrayLike, ...]:
         return tuple(x for s in self.schedules for x in as_schedule(s).levels())
+
+
+def _is_integer(x: Any) -> bool:
+    return isinstance(x, int | np.integer)
 
 
 class warmup_constant_schedule(Schedule):

@@ -38,6 +38,25 @@ def test_the_window_after_a_bad_micro_batch_is_clean(bad):
     assert outputs(skipping, gradients) == [0, 0, -1.5, 0]
 
 
+@pytest.mark.parametrize(
+    ("gradients", "expected"),
+    [
+        ([100.0, 100.0, None, 2.0], [0, -100, None, -1]),
+        ([NAN, NAN, None, 2.0], [None, -1]),
+        ([8.0, None, 2.0, 2.0], [0, None, 0, -6]),
+    ],
+)
+def test_with_none_gradients_each_gradient_is_used_exactly_once(gradients, expected):
+    trees = [{"a": 1.0, "b": g} for g in gradients]
+    updates = outputs(gradtx.MultiSteps(gradtx.sgd(1.0), 2), trees, {"a": 0.0, "b": 0.0})
+    assert [u["b"] for u in updates][-len(expected) :] == expected
+
+
+def test_skip_not_finite_counts_the_bad_elements():
+    skip, info = gradtx.skip_not_finite([jnp.array([NAN, 1, -jnp.inf]), NAN], 0, None)
+    assert (skip, info["num_not_finite"]) == (True, 3)
+
+
 def test_the_mean_is_exact_in_every_dtype():
     tx = gradtx.MultiSteps(gradtx.sgd(1.0), 2)
     assert outputs(tx, [1j, 1j])[1] == -1j

@@ -53,13 +53,27 @@ def test_bad_masks(mask, complaint):
 
 def test_masking_a_whole_optimizer_is_refused_unless_the_rest_is_cared_for():
     half = gradtx.masked(gradtx.adam(0.1), "body")
-    for tx in (half, gradtx.chain(gradtx.clip(1.0), half), gradtx.MultiSteps(half, 2)):
+    for tx in (
+        half,
+        gradtx.MultiSteps(half, 2),
+        gradtx.chain(gradtx.scale(0.5), optax.clip(1.0), half),
+        gradtx.chain(half, gradtx.scale_by_schedule(lambda count: 1.0)),
+        gradtx.masked(optax.adam(0.1), "body"),
+    ):
         with pytest.raises(
             ValueError, match=r"params\['head'\]\[0\] is outside .*freeze.*partition"
         ):
             tx.init(PARAMS)
     for rest in (gradtx.freeze("head"), gradtx.masked(gradtx.set_to_zero(), "head")):
         assert train(gradtx.chain(half, rest), PARAMS, [PARAMS])[0]["head"] == [1, 1]
+
+
+@pytest.mark.parametrize("lib", [gradtx, optax])
+def test_a_masked_direction_or_a_second_masked_optimizer_is_fine(lib):
+    direction = gradtx.chain(gradtx.masked(lib.scale_by_adam(), "body"), lib.scale(-0.5))
+    pair = gradtx.chain(gradtx.masked(lib.adam(0.5), "body"), gradtx.masked(lib.sgd(0.5), "head"))
+    for tx in (direction, pair):
+        assert train(tx, PARAMS, [PARAMS])[0]["head"] == [0.5, 0.5]
 
 
 ADAMW, FREEZE = gradtx.adamw(0.1, weight_decay=0.5), gradtx.freeze("head")

@@ -12,6 +12,7 @@ from tests.contract.catalogue import TRANSFORMATIONS
 from tests.support import step
 
 CASES = TRANSFORMATIONS | {name: recipe.build(gradtx) for name, recipe in RECIPES.items()}
+CASES["skipping"] = gradtx.MultiSteps(gradtx.adam(0.1), 2, True, gradtx.skip_not_finite)
 
 
 def share_of_temporaries(tx, dtype):

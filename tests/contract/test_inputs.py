@@ -115,7 +115,7 @@ def test_a_bad_value_is_refused_by_name(factory, required, name):
     if name == "dampening" and factory is not gradtx.trace:
         required = required | {"momentum": 0.5}
     bad_values = [float("nan"), "0.1", np.array([0.5, np.nan]), {"w": jnp.nan}]
-    if not name.startswith("step_size"):
+    if not name.startswith("step_size") and factory is not gradtx.add_decayed_weights:
         bad_values += [-0.5, jnp.array(-0.5), gradtx.constant_schedule(-0.5)]
     if name in ("b1", "b2", "alpha", "rho"):
         bad_values += [1.5] if name == "rho" else [1.0, 1.5]

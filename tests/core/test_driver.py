@@ -132,3 +132,47 @@ def test_sharded_params_give_sharded_state_and_the_same_step(axis_type):
     params, gradients = jax.device_put((params, gradients), sharding)
     assert jax.jit(build(gradtx).init)(params).nu["w"].sharding.is_equivalent_to(sharding, 2)
     assert_close(train(build(gradtx), params, gradients)[0], expected, rtol=1e-4)
+
+
+def test_an_array_of_decays_survives_being_traced_twice():
+    tx = gradtx.ema(jnp.array([0.5, 0.75]), debias=False)
+    state = jax.jit(tx.init)(jnp.zeros(2))
+    for update in (tx.update, jax.jit(tx.update), jax.jit(lambda g, s: tx.update(g, s))):
+        assert update(jnp.ones(2), state)[0].tolist() == [0.5, 0.25]
+
+
+def test_a_scalar_array_becomes_a_python_float():
+    assert [type(x) for x in jax.tree.leaves(gradtx.sgd(jnp.sqrt(2.0)))] == [float]
+
+
+def test_without_jit_a_schedule_function_is_called_at_every_step(compilations):
+    rates = {"early": 1.0}
+    state, steps = gradtx.sgd(1.0).init(0.0), []
+    for rate in (1.0, 2.0, 3.0):
+        rates["early"] = rate
+        compilations.clear()
+        update, state = gradtx.sgd(lambda n: rates["early"] if n < 2 else 9.0).update(1.0, state)
+        steps.append(float(update))
+    assert steps == [-1, -2, -9]
+    assert not compilations
+
+
+def test_a_function_among_the_extra_arguments_is_called_at_every_step():
+    tx = gradtx.chain((lambda _: (), lambda g, state, params, read: (g * read(), state)))
+    batches = [2.0, 3.0]
+    assert [tx.update(1.0, tx.init(0.0), read=batches.pop)[0] for _ in range(2)] == [3, 2]
+
+
+def test_a_traced_decay_that_rounds_to_1_still_takes_a_first_step():
+    tx = gradtx.adam(0.1, b2=gradtx.constant_schedule(1 - 1e-9))
+    assert_close(outputs(tx, [1.0]), [-0.1])
+
+
+def test_shapes_in_the_place_of_params_are_refused():
+    with pytest.raises(TypeError, match=r"params\['w'\] is a ShapeDtypeStruct.*eval_shape"):
+        gradtx.adam(0.1).init({"w": jax.ShapeDtypeStruct((2,), np.float32)})
+
+
+def test_weight_decay_may_follow_the_rate():
+    tx = gradtx.chain(gradtx.sgd(1.0), gradtx.add_decayed_weights(-0.25))
+    assert train(tx, 4.0, [1.0])[0] == 2

@@ -17,6 +17,7 @@ STEPPERS = {
     "nested": gradtx.chain(gradtx.clip(5), gradtx.chain(gradtx.sgd(2e-3)), gradtx.scale(0.5)),
     "by hand": gradtx.chain(gradtx.scale_by_adam(), gradtx.scale(-1e-3)),
     "optax inside": gradtx.chain(optax.scale_by_adam(), gradtx.sgd(1e-3)),
+    "optax last": gradtx.chain(gradtx.clip(5), optax.sgd(1e-3)),
     "accumulated": gradtx.MultiSteps(gradtx.sgd(3e-3), 3),
     "guarded": gradtx.apply_if_finite(gradtx.adam(1e-3), 1),
     "adapted": gradtx.adapt_learning_rate(gradtx.identity(), 1e-3, 0),

@@ -118,3 +118,9 @@ def test_a_line_stays_between_its_ends(first, last, length, count):
 def test_bad_arguments(build, complaint):
     with pytest.raises(ValueError, match=complaint):
         build()
+
+
+def test_a_joined_function_gets_an_integer_count():
+    table = jnp.array([5.0, 6.0])
+    schedule = gradtx.join_schedules([lambda n: table[n]] * 2, [2])
+    assert jax.jit(lambda s: s(jnp.arange(4)))(schedule).tolist() == [5, 6, 5, 6]
