@@ -86,6 +86,7 @@ class MultiSteps(GradientTransformation):
         return {
             "mini_step": scope.count,
             "gradient_step": scope.count,
+            "length": scope.count,
             "acc_grads": scope.layout.build(zeros),
             "spent": jnp.ones(vector_length(scope.layout), bool),
             "skip_state": skip_state,
@@ -96,10 +97,12 @@ class MultiSteps(GradientTransformation):
         scope = scope.replace(count=made)
         skip, skip_state = self._should_skip(grads, scope)
         k = scope.scalar(self.every_k_schedule, "every_k_schedule")
-        go = ~skip & ((seen + 1).astype(k.dtype) >= k)
+        # A window keeps the length that it began with, so that its total is a true mean.
+        length = jnp.where(seen == 0, jnp.ceil(k).clip(1).astype(jnp.int32), node.own["length"])
+        go = ~skip & (seen + 1 >= length)
 
         view = scope.layout.view(node.own["acc_grads"], f"{scope.name}: the state")
-        weight = 1 / k if self.use_grad_mean else jnp.ones_like(k)
+        weight = 1 / length.astype(float) if self.use_grad_mean else jnp.ones(())
         present = among(grads, node.own["spent"], scope.layout, scope.name)
         stored = {i: check_stored(view[i], g, i, scope) for i, g in grads.items()}
         stored, restart = _clear_spent(stored, node.own["spent"], present)
@@ -107,6 +110,7 @@ class MultiSteps(GradientTransformation):
         own = {
             "mini_step": jnp.where(go, 0, jnp.where(skip, seen, seen + 1)),
             "gradient_step": jnp.where(go, increment(made), made),
+            "length": length,
             "acc_grads": view.replace(totals),
             "spent": jnp.where(present & ~skip, go, node.own["spent"]),
             "skip_state": skip_state,

@@ -114,8 +114,8 @@ def _sort_gradients(given: View, scope: Scope) -> tuple[Leaves, Leaves]:
             raw[i] = g.astype(float)
         else:
             # Adding False keeps any type, whichever library applies the update.
-            is_integer = isinstance(param, jax.Array) and jnp.issubdtype(param.dtype, jnp.integer)
-            held[i] = jnp.zeros(g.shape, param.dtype if is_integer else bool)  # type: ignore
+            dtype = getattr(param, "dtype", bool)
+            held[i] = jnp.zeros(g.shape, dtype if jnp.issubdtype(dtype, jnp.integer) else bool)
     return raw, held
 
 

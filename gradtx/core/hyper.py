@@ -62,7 +62,7 @@ class Decay(Module):
 
     def average(self, old: Array, new: Array) -> Array:
         """β·old + (1 − β)·new."""
-        return (old - self.rate * old) + self.rate * new
+        return self.value * old + self.rate * new
 
     def debias(self, average: Array) -> Array:
         """A moving average, corrected for having started at 0."""

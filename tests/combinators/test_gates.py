@@ -78,6 +78,12 @@ def test_has_updated_and_optaxs_accessors():
         gradtx.MultiSteps(gradtx.sgd(1.0), 2.5)
 
 
+def test_a_new_length_starts_with_the_next_window():
+    params, state = train(gradtx.MultiSteps(gradtx.sgd(1.0), 4), 0.0, [4.0, 4.0])
+    shorter = gradtx.MultiSteps(gradtx.sgd(1.0), 1)
+    assert train(shorter, params, [8.0, 8.0, 1.0], state)[0] == -6 - 1
+
+
 def test_vmap_over_the_window():
     def end(k):
         return scan_train(gradtx.MultiSteps(gradtx.sgd(1.0), k), 0.0, jnp.ones(6))[0]
