@@ -11,6 +11,11 @@ from benchmarks.recipes import clipped, step_function
 from benchmarks.timing import Run, Table, check_agreement, race, seconds
 from benchmarks.trees import TREES, describe, random_tree
 
+try:
+    from flax import nnx
+except ImportError:  # NNX can lag behind the newest JAX.
+    nnx = None
+
 SCAN_LENGTH = 4
 
 
@@ -65,8 +70,6 @@ def _train_state(lib, params, grads):
 
 
 def _nnx(lib, params, grads):
-    from flax import nnx  # It lags the newest JAX, and should not take the other rows with it.
-
     def as_model(tree):
         return nnx.List([nnx.Param(leaf) for leaf in jax.tree.leaves(tree)])
 
@@ -87,8 +90,7 @@ INTERFACES = {
     "pmap": _pmap,
     "sharded jit": _sharded,
     "Flax TrainState": _train_state,
-    "Flax NNX": _nnx,
-}
+} | ({"Flax NNX": _nnx} if nnx else {})
 
 
 def run(tree, rounds):
