@@ -101,7 +101,7 @@ class MultiSteps(GradientTransformation):
         length = jnp.where(seen == 0, jnp.ceil(k).clip(1).astype(jnp.int32), node.own["length"])
         go = ~skip & (seen + 1 >= length)
 
-        view = scope.layout.view(node.own["acc_grads"], f"{scope.name}: the state")
+        view = scope.stored(node.own["acc_grads"])
         weight = 1 / length.astype(float) if self.use_grad_mean else jnp.ones(())
         present = among(grads, node.own["spent"], scope.layout, scope.name)
         stored = {i: check_stored(view[i], g, i, scope) for i, g in grads.items()}
@@ -124,7 +124,7 @@ class MultiSteps(GradientTransformation):
         return emit_if(go, self.opt, totals, node.parts[0], scope.replace(count=made))
 
     def _totals(self, grads: Leaves, own: Any, scope: Scope) -> Leaves:
-        view = scope.layout.view(own["acc_grads"], f"{scope.name}: the state")
+        view = scope.stored(own["acc_grads"])
         return {i: cast(view[i], working_dtype(g.dtype)) for i, g in grads.items()}
 
     def _should_skip(self, grads: Leaves, scope: Scope) -> tuple[Array, Any]:

@@ -132,10 +132,9 @@ class adapt_learning_rate(GradientTransformation):
         return scope.layout.spread(value, [key], f"{scope.name}: {field}")[key]
 
     def _views(self, node: Node, scope: Scope) -> tuple[Any, Any, Any]:
-        what = f"{scope.name}: the state"
-        layout = scope.layout if self.per_leaf else Layout(0.0)
-        rates, bases = (layout.view(node.own[name], what) for name in ("rate", "base"))
-        return scope.layout.view(node.own["previous"], what), rates, bases
+        of_rates = scope if self.per_leaf else scope.replace(layout=Layout(0.0))
+        rates, bases = (of_rates.stored(node.own[name]) for name in ("rate", "base"))
+        return scope.stored(node.own["previous"]), rates, bases
 
 
 def _rebased(rate: Array, base: Array, setting: Hyper, count: Array) -> Array:

@@ -34,8 +34,9 @@ def init(tx: Link, params: PyTree) -> State:
             )
     floats = _float_leaves(layout)
     scope = Scope(tx.name, layout, frozenset(floats), floats, jnp.zeros((), jnp.int32))
-    node = _start(tx, scope.only(scope.members - unread(reach(tx, scope))))
-    steps = find_steps(tx, node, scope)
+    links = reach(tx, scope)
+    node = _start(tx, scope.only(scope.members - unread(links)))
+    steps = find_steps(tx, node, links, scope)
     return State(scope.count, pack(tx, node), start_unrounded(steps, scope))
 
 
@@ -54,11 +55,11 @@ def _update(
     given = layout.view(grads, f"{tx.name}: the gradient")
     raw, held = _sort_gradients(given, scope)
     scope = scope.replace(members=frozenset(raw))
-    node = unpack(tx, state.links)
+    links, node = reach(tx, scope), unpack(tx, state.links)
     unrounded = Unrounded(state.unrounded, scope)
-    dtypes = _param_dtypes(raw, find_steps(tx, node, scope), unrounded, scope)
+    dtypes = _param_dtypes(raw, find_steps(tx, node, links, scope), unrounded, scope)
     scope = scope.replace(dtypes={i: (raw[i].dtype, dtype) for i, dtype in dtypes.items()})
-    scope = scope.only(scope.members - unread(reach(tx, scope)))
+    scope = scope.only(scope.members - unread(links))
 
     def working(leaves: Leaves) -> Leaves:
         return {i: _in_working_type(g, dtypes[i]) for i, g in scope.select(leaves).items()}

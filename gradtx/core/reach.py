@@ -36,13 +36,12 @@ def unread(links: Reach) -> frozenset[int]:
     return frozen
 
 
-def find_steps(tx: Link, node: Node, scope: Scope) -> frozenset[int]:
+def find_steps(tx: Link, node: Node, links: Reach, scope: Scope) -> frozenset[int]:
     """The leaves whose updates are steps, ready to be added to the params.
 
     Refuses an optimizer that steps on some leaves and lets others pass with their bare gradients.
     """
     with_state = {id(link) for link, own in _entries(tx, node) if own is not None}
-    links = reach(tx, scope)
     for position, (link, outside) in enumerate(links):
         if link.role is Role.BYPASS and outside:
             # In this order a link comes right after all those inside it.

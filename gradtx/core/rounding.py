@@ -39,9 +39,8 @@ class Unrounded:
 
     def __init__(self, trees: PyTree, scope: Scope) -> None:
         self._trees, self._scope = trees, scope
-        what = f"{scope.name}: the state"
         groups = trees.items() if scope.layout.leaves else ()
-        self._views: dict[str, View] = {k: scope.layout.view(tree, what) for k, tree in groups}
+        self._views: dict[str, View] = {k: scope.stored(tree) for k, tree in groups}
 
     def dtype(self, index: int) -> np.dtype | None:
         """The type that a 16-bit parameter had at `init`."""

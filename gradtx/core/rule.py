@@ -16,13 +16,7 @@ from gradtx.core.leaves import check_stored, fill_like, storage_dtype
 from gradtx.core.link import Node
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation
-from gradtx.numerics import (
-    cast,
-    real_dtype,
-    reread,
-    widen,
-    working_dtype,
-)
+from gradtx.numerics import cast, real_dtype, reread, widen, working_dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +133,7 @@ class Rule(GradientTransformation):
         stored, wanted = sorted(node.own or ()), sorted(self.slots())
         if stored != wanted:
             raise scope.error(f"the state of {self.name} holds {stored}, but it needs {wanted}.")
-        return {k: scope.layout.view(node.own[k], f"{scope.name}: the state") for k in wanted}
+        return {k: scope.stored(node.own[k]) for k in wanted}
 
     def _bind(self, leaves: Leaves, scope: Scope) -> dict[int, Self]:
         """For each leaf, the rule with that leaf's hyperparameters at this step."""

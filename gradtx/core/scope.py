@@ -9,7 +9,7 @@ from jax import Array
 
 from gradtx.core.hyper import Decay, Hyper, as_decay, is_setting, map_settings, value_at
 from gradtx.core.labels import Labels
-from gradtx.core.layout import Layout
+from gradtx.core.layout import Layout, View
 from gradtx.core.vectors import Spread, pick
 from gradtx.numerics import increment
 
@@ -48,6 +48,10 @@ class Scope:
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.name}: {problem}")
+
+    def stored(self, tree: Any) -> View:
+        """A params-shaped tree from the state, by position."""
+        return self.layout.view(tree, f"{self.name}: the state")
 
     def require_params(self, user: str) -> Leaves:
         if self.params is None:

@@ -107,5 +107,6 @@ class scale_by_adadelta(Rule):
         # The old a is gone. Solving its update for d gives this ratio, in which nothing cancels.
         above = leaf.e_x + self.rho.value * self.eps
         below = self.rho.value * (leaf.e_g + self.eps) + self.rho.rate * abs_sq(g)
+        # Both turn negative together for ρ just below 0, where a finite difference may look.
         scaled = safe_divide(g, safe_sqrt(abs(below))) * safe_sqrt(abs(above))
         return jnp.where(below == 0, g, scaled)
