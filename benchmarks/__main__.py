@@ -6,15 +6,16 @@ import os
 
 import jax
 
-from benchmarks import eager, interfaces, step, torch_peer, training
+from benchmarks import eager, interfaces, meta, step, torch_peer, training
 from benchmarks.trees import TREES
 
-SUITES = {
+TREE_SUITES = {
     "step": step.run,
     "eager": eager.run,
     "interfaces": interfaces.run,
     "training": training.run,
 }
+SUITES = TREE_SUITES | {"meta": meta.run, "horizon": meta.run_horizon, "methods": meta.run_methods}
 
 
 def main():
@@ -32,8 +33,11 @@ def main():
         f"{jax.device_count()} × {jax.devices()[0].device_kind}, {os.cpu_count()} cores; {versions}"
     )
     for suite in args.suites:
-        for tree in args.trees:
-            SUITES[suite](tree, args.rounds)
+        if suite in TREE_SUITES:
+            for tree in args.trees:
+                SUITES[suite](tree, args.rounds)
+        else:
+            SUITES[suite](args.rounds)
 
 
 if __name__ == "__main__":

@@ -1,33 +1,15 @@
 """Whole training steps, forward and backward pass included, of a transformer language model."""
 
 import jax
-import jax.numpy as jnp
 import optax
 
 import gradtx
+from benchmarks.models import language_loss
 from benchmarks.recipes import RECIPES, step_function
 from benchmarks.timing import Run, Table, check_agreement, race
 from benchmarks.trees import TREES, describe, random_tree
 
 TOKENS = (2, 32)
-HEADS = 4
-
-
-def _loss(params, tokens):
-    def dense(layer, x):
-        return x @ layer["kernel"] + layer["bias"]
-
-    def norm(layer, x):
-        return jax.nn.standardize(x) * (1 + layer["scale"]) + layer["bias"]
-
-    x = params["embedding"][tokens]
-    for block in params["blocks"]:
-        qkv = dense(block["qkv"], norm(block["norm1"], x)).reshape(*TOKENS, 3 * HEADS, -1)
-        mixed = jax.nn.dot_product_attention(*jnp.split(qkv, 3, axis=2), is_causal=True)
-        x += dense(block["out"], mixed.reshape(x.shape))
-        x += dense(block["down"], jax.nn.gelu(dense(block["up"], norm(block["norm2"], x))))
-    log_odds = jax.nn.log_softmax(x[:, :-1] @ params["embedding"].T)
-    return -jnp.take_along_axis(log_odds, tokens[:, 1:, None], axis=-1).mean()
 
 
 def _training_run(lib, recipe, shapes):
@@ -36,7 +18,7 @@ def _training_run(lib, recipe, shapes):
     tokens = jax.random.randint(jax.random.key(0), TOKENS, 0, shapes["embedding"][0])
 
     def step(params, state, tokens):
-        return optimize(params, state, jax.grad(_loss)(params, tokens))
+        return optimize(params, state, jax.grad(language_loss)(params, tokens))
 
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, tokens).compile()
     return Run(compiled, params, state, tokens)

@@ -1,6 +1,6 @@
 """Composable, meta-differentiable gradient transformations for JAX."""
 
-from gradtx import dialects, numerics, schedules, tree
+from gradtx import dialects, meta, numerics, schedules, tree
 from gradtx.combinators.accumulate import MultiSteps
 from gradtx.combinators.adaption import adapt_learning_rate
 from gradtx.combinators.chain import chain, named_chain
@@ -101,6 +101,7 @@ __all__ = [
     "join_schedules",
     "linear_schedule",
     "masked",
+    "meta",
     "named_chain",
     "number",
     "numerics",

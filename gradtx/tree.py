@@ -35,6 +35,11 @@ class ScaledNorm(NamedTuple):
     scale: Array
 
 
+def flatten(tree: PyTree, is_leaf: Any = None) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, whose second result has a type that mypy cannot read."""
+    return jax.tree.flatten(tree, is_leaf)
+
+
 def vdot(left: PyTree, right: PyTree) -> Array:
     """The real part of the inner product of two trees."""
     xs, ys = _float_leaves(left), _float_leaves(right)

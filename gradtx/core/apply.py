@@ -1,7 +1,5 @@
 """Adding updates to params."""
 
-from typing import Any
-
 import jax
 from jax import Array
 
@@ -9,7 +7,7 @@ from gradtx.core.constants import hide_constants, show_constants
 from gradtx.core.layout import Layout
 from gradtx.core.leaves import is_float0, misfit
 from gradtx.core.scope import Leaves
-from gradtx.tree import PyTree
+from gradtx.tree import PyTree, flatten
 
 
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
@@ -18,8 +16,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     >>> gradtx.apply_updates({"w": jnp.ones(2), "name": "net"}, {"w": jnp.ones(2), "name": None})
     {'name': 'net', 'w': Array([2., 2.], dtype=float32)}
     """
-    treedef: Any
-    leaves, treedef = jax.tree.flatten(params, lambda x: x is None)
+    leaves, treedef = flatten(params, lambda x: x is None)
     for i, leaf in _changed_leaves(*hide_constants((params, updates))).items():
         leaves[i] = leaf
     return treedef.unflatten(leaves)

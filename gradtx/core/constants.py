@@ -12,7 +12,9 @@ _TRACEABLE = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, float, int, co
 
 
 @jax.tree_util.register_static
-class _Constant:
+class Constant:
+    """A value inside a tree's structure. One that has no hash is compared by identity."""
+
     def __init__(self, value: Any) -> None:
         self.value = value
         self._key = type(value), value if isinstance(value, Hashable) else id(value)
@@ -21,7 +23,7 @@ class _Constant:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Constant) and self._key == other._key
+        return isinstance(other, Constant) and self._key == other._key
 
 
 def hide_constants(tree: PyTree) -> PyTree:
@@ -29,13 +31,13 @@ def hide_constants(tree: PyTree) -> PyTree:
     # Judging each type once is much faster than judging each leaf.
     kinds = set(map(type, jax.tree.leaves(tree)))
     fixed = {k for k in kinds if not issubclass(k, _TRACEABLE) or issubclass(k, bool | str)}
-    return jax.tree.map(lambda x: _Constant(x) if type(x) in fixed else x, tree) if fixed else tree
+    return jax.tree.map(lambda x: Constant(x) if type(x) in fixed else x, tree) if fixed else tree
 
 
 def show_constants(tree: PyTree) -> PyTree:
     """The inverse of `hide_constants`."""
 
     def is_hidden(x: Any) -> bool:
-        return isinstance(x, _Constant)
+        return isinstance(x, Constant)
 
     return jax.tree.map(lambda x: x.value if is_hidden(x) else x, tree, is_leaf=is_hidden)

@@ -166,7 +166,7 @@ def hyper(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
             raise ValueError("must be a real number, got None.")
         return map_settings(convert_setting, value)
 
-    metadata = {"static": False, "convert": convert, "hyper": True}
+    metadata = {"static": False, "convert": convert, "hyper": True, "range": allowed}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -185,7 +185,8 @@ def number(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
             allowed.check(x := as_number(x))
         return x
 
-    return data(default, convert=convert)
+    metadata = {"static": False, "convert": convert, "range": allowed}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def hyper_fields(module: Module, kind: str = "hyper") -> dict[str, Hyper]:

@@ -26,7 +26,9 @@ def is_float0(x: Any) -> bool:
 def fill_like(param: Array, value: ArrayLike, dtype: DTypeLike) -> Array:
     """A new array with the parameter's shape and sharding, which `full_like` loses under `jit`."""
     template = param if jnp.issubdtype(dtype, jnp.complexfloating) else param.real
-    return jnp.where(False, template.astype(dtype), jnp.asarray(value, dtype))
+    return jnp.where(
+        False, jax.lax.stop_gradient(template).astype(dtype), jnp.asarray(value, dtype)
+    )
 
 
 def storage_dtype(working: np.dtype, requested: DTypeLike | None) -> np.dtype:

@@ -7,7 +7,7 @@ import pytest
 
 import gradtx
 from tests.contract.catalogue import every_transformation
-from tests.support import assert_close, central_differences, draw, step
+from tests.support import assert_close, central_differences, draw
 
 pytestmark = [every_transformation, pytest.mark.usefixtures("x64")]
 
@@ -15,16 +15,13 @@ pytestmark = [every_transformation, pytest.mark.usefixtures("x64")]
 ALIVE = np.array([[1.0], [0.0]])
 
 
-def inner_loss(params):
+def inner_loss(params, _):
     return jnp.sum(jnp.cos(params["w"] * ALIVE + 0.3 * params["b"])) + jnp.sum(params["b"] ** 4) / 9
 
 
 def outer_loss(tx, start):
-    def body(carry, _):
-        return step(tx, *carry, jax.grad(inner_loss)(carry[0])), None
-
     start = start | {"w": start["w"] * ALIVE}
-    (params, _), _ = jax.lax.scan(body, (start, tx.init(start)), length=4)
+    params = gradtx.meta.unroll(inner_loss, tx, start, steps=4).params
     return sum(jnp.sum(jnp.sin(leaf + 1)) for leaf in params.values())
 
 

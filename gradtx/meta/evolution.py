@@ -1,0 +1,134 @@
+"""Evolution strategies: gradients of a smoothed objective, for runs that are chaotic."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradtx.core.hyper import Range
+from gradtx.meta.inputs import as_loss, strongly_typed, whole_number
+from gradtx.meta.problem import Problem, Unrolled
+from gradtx.meta.step import Carry
+from gradtx.meta.sweep import Run, scan
+from gradtx.tree import PyTree, flatten
+
+
+class Particles(NamedTuple):
+    """The perturbed runs of `persistent_es`, with the pairs on axis 0."""
+
+    runs: Carry
+    """Axis 1 has the two runs of a pair."""
+    noise: list[Array]
+    """For each leaf of the optimizer, the sum of ε/σ over the windows so far."""
+
+
+class Estimate(NamedTuple):
+    value: Array
+    """The mean outer loss of the perturbed runs."""
+    grad: Any
+    """The estimated gradient, shaped like the optimizer."""
+    standard_error: Any
+    """That of each element of `grad`."""
+    particles: Particles | None
+
+
+def antithetic_es(
+    loss_fn: Callable[..., Any], tx: Any, params: PyTree, batches: PyTree = None, **options: Any
+) -> Estimate:
+    """Estimates the gradient by `tx` from whole runs, in pairs at tx + σ·ε and tx − σ·ε.
+
+    The arguments are those of `persistent_es`, without `particles`.
+
+    >>> estimate = gradtx.meta.antithetic_es(
+    ...     lambda p, _: p**2, gradtx.meta.learnable(gradtx.sgd(0.1), "learning_rate"), 1.0,
+    ...     steps=5, noise_key=jax.random.key(0),
+    ... )
+    >>> bool(estimate.grad.free["learning_rate"][0] < 0)
+    True
+    """
+    estimate = _estimate("antithetic_es", loss_fn, tx, params, batches, None, **options)
+    return estimate._replace(particles=None)
+
+
+def persistent_es(
+    loss_fn: Callable[..., Any],
+    tx: Any,
+    params: PyTree,
+    batches: PyTree = None,
+    *,
+    particles: Particles | None = None,
+    **options: Any,
+) -> Estimate:
+    """Estimates the gradient by `tx` of one window's loss in a longer run (Vicol et al., 2021).
+
+    Each pair of runs lives on from window to window and remembers its perturbations. So `tx` can be
+    updated after each window, without the bias of truncation.
+
+    Args:
+        loss_fn, batches: As for `unroll`, for this window.
+        tx: All its leaves are perturbed, so it is usually the result of `learnable`.
+        params: Where the runs start if there are no `particles`.
+        particles: Those of the previous window's estimate.
+        **options: `steps`, `state`, `key`, `has_aux` and `model_state` as for `unroll`, and these.
+            `noise_key`: A PRNG key for the perturbations. It must be a new one at each call.
+            `sigma`: Their standard deviation. Default 0.1.
+            `pairs`: How many pairs of runs. Default 32.
+            `pairs_at_once`: How many are computed together, to bound memory. Default all.
+            `outer_loss`: A function of one run's `Unrolled`. Default the sum of its losses.
+    """
+    return _estimate("persistent_es", loss_fn, tx, params, batches, particles, **options)
+
+
+def _estimate(
+    name: str,
+    loss_fn: Callable[..., Any],
+    tx: Any,
+    params: PyTree,
+    batches: PyTree,
+    particles: Particles | None,
+    *,
+    noise_key: Array,
+    sigma: Any = 0.1,
+    pairs: int | None = None,
+    pairs_at_once: int | None = None,
+    outer_loss: Callable[[Unrolled], Array] = lambda result: result.losses.sum(),
+    **problem_options: Any,
+) -> Estimate:
+    problem = Problem(name, loss_fn, tx, params, batches, **problem_options)
+    leaves, treedef = flatten(tx)
+    if not leaves or any(map(callable, leaves)):
+        raise TypeError(f"{name}: tx has no numbers to perturb. Use an optimizer of gradtx's.")
+    try:
+        Range(at_least=math.ulp(0)).check(sigma)
+    except ValueError:
+        raise ValueError(f"{name}: sigma must be positive and finite, got {sigma}.") from None
+    held = None if particles is None else len(particles.noise[0])
+    pairs = whole_number((held or 32) if pairs is None else pairs, f"{name}: pairs", at_least=2)
+    if held not in (None, pairs):
+        raise ValueError(f"{name}: pairs is {pairs}, but the particles are {held} pairs.")
+    center = [strongly_typed(x) for x in leaves]
+
+    def run(sign: Array, noise: list[Array], start: Carry) -> tuple[Array, Carry]:
+        moved = [x + (sign * sigma * e).astype(x.dtype) for x, e in zip(center, noise, strict=True)]
+        step = problem.step_with(treedef.unflatten(moved))
+        end, reports = scan(Run(step, start, problem.data), problem.steps)
+        return as_loss(outer_loss(problem.result(end, reports)), f"{name}: outer_loss"), end
+
+    def pair(given: tuple[Array, Particles | None]) -> tuple[Array, list[Array], Particles]:
+        key, old = given
+        keys = jax.random.split(key, len(center))
+        noise = [jax.random.normal(k, x.shape, x.dtype) for k, x in zip(keys, center, strict=True)]
+        both = jax.vmap(run, (0, None, None if old is None else 0))
+        values, runs = both(jnp.array([1.0, -1.0]), noise, old.runs if old else problem.start)
+        total = [e / sigma + (old.noise[i] if old else 0) for i, e in enumerate(noise)]
+        slope = (values[0] - values[1]) / 2
+        return values.mean(), [slope.astype(e.dtype) * e for e in total], Particles(runs, total)
+
+    lanes = jax.random.split(noise_key, pairs), particles
+    values, samples, particles = lax.map(pair, lanes, batch_size=pairs_at_once or pairs)
+    grad = treedef.unflatten(x.mean(0) for x in samples)
+    error = treedef.unflatten(x.std(0, ddof=1) / pairs**0.5 for x in samples)
+    return Estimate(values.mean(), grad, error, particles)

@@ -1,0 +1,51 @@
+"""Derivatives by some leaves of a tree. A *part* is a tree with `None` in the place of the rest."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from gradtx.tree import PyTree
+
+
+def _is_none(node: object) -> bool:
+    return node is None
+
+
+def only(tree: PyTree, like: PyTree) -> PyTree:
+    """The part of `tree` that the part `like` has too."""
+    return jax.tree.map(lambda a, b: None if a is None else b, like, tree, is_leaf=_is_none)
+
+
+def fill(part: PyTree, tree: PyTree) -> PyTree:
+    """`part`, with its gaps taken from `tree`."""
+    return jax.tree.map(lambda a, b: b if a is None else a, part, tree, is_leaf=_is_none)
+
+
+def floats(tree: PyTree) -> PyTree:
+    """The part that can have a derivative."""
+    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, tree)
+
+
+def zeros(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.zeros_like, tree)
+
+
+def add(left: PyTree, right: PyTree) -> PyTree:
+    """`left` plus a part of such a tree."""
+    return jax.tree.map(lambda b, a: a if b is None else a + b, right, left, is_leaf=_is_none)
+
+
+def push(function: Callable[[PyTree], PyTree], point: PyTree, tangents: PyTree) -> PyTree:
+    """The tangents of the result's floats, from those of a part of the argument."""
+    moving = only(point, tangents)
+    return jax.jvp(lambda part: floats(function(fill(part, point))), (moving,), (tangents,))[1]
+
+
+def pull(
+    function: Callable[[PyTree], PyTree], point: PyTree, wanted: PyTree, cotangents: PyTree
+) -> PyTree:
+    """The cotangents of the argument's part `wanted`, from those of a part of the result."""
+    moving = only(point, wanted)
+    _, back = jax.vjp(lambda part: only(function(fill(part, point)), cotangents), moving)
+    return back(cotangents)[0]

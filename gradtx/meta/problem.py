@@ -1,0 +1,176 @@
+"""The inner problem that all methods share: from a user's arguments to a step on arrays."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import ad
+
+from gradtx.core.apply import apply_updates
+from gradtx.core.layout import Layout
+from gradtx.core.reach import unread
+from gradtx.meta.inner import InnerOptimizer
+from gradtx.meta.inputs import as_loss, count_steps, is_trainable, strongly_typed
+from gradtx.meta.step import Arrays, Carry, Reading, Report, Step
+from gradtx.meta.traced import Traced, on_mesh, trace
+from gradtx.tree import PyTree, flatten
+
+
+class Unrolled(NamedTuple):
+    """The end of a training run."""
+
+    params: PyTree
+    state: Any
+    """The optimizer's state."""
+    losses: Array
+    """The loss at each step, before its update."""
+    aux: PyTree
+    """The steps' auxiliary outputs, stacked, or `None`."""
+    model_state: PyTree
+
+
+@dataclasses.dataclass
+class Problem:
+    """The arguments of `unroll`, checked and flattened. `name` heads error messages."""
+
+    name: str
+    loss_fn: Callable[..., Any]
+    tx: Any
+    params: PyTree
+    batches: PyTree = None
+    steps: Any = None
+    state: Any = None
+    key: Array | None = None
+    has_aux: bool = False
+    model_state: PyTree = None
+
+    def __post_init__(self) -> None:
+        self.steps = count_steps(self.name, self.batches, self.steps)
+        self.data = [jnp.asarray(x) for x in jax.tree.leaves(self.batches)]
+        self.batch = [x[0] if len(x) else jnp.zeros_like(x, shape=x.shape[1:]) for x in self.data]
+
+        given = Layout(self.params)
+        floats = {i: strongly_typed(x) for i, x in enumerate(given.leaves) if is_trainable(x)}
+        self.layout = Layout(given.build(dict(enumerate(given.leaves)) | floats))
+        self.tx = jax.tree.map(on_mesh, self.tx)
+        optimizer = InnerOptimizer(self.tx, self.name)
+        self.links = optimizer.reach(self.layout.tree, floats)
+        # Frozen leaves stay out of the loop, where each checkpoint would hold a copy of them.
+        self.moving = sorted(floats.keys() - unread(self.links))
+        self.state = optimizer.start(self.layout.tree, self.state)
+
+        state, model_state = (
+            [strongly_typed(x) for x in jax.tree.leaves(t)] for t in (self.state, self.model_state)
+        )
+        start = Carry([floats[i] for i in self.moving], state, model_state, jnp.zeros((), "int32"))
+        self.start, self.step = self._settled(start)
+
+    def whole(self, moving: Arrays) -> PyTree:
+        """The params, from the leaves that move."""
+        changed = dict(zip(self.moving, moving, strict=True))
+        return self.layout.build(dict(enumerate(self.layout.leaves)) | changed)
+
+    def per_device(self, x: Array) -> Array:
+        """x, free to differ between the devices of a `shard_map` that have runs of their own."""
+        return _widened(strongly_typed(x), jax.typeof(x), self._axes)
+
+    def batch_tree(self, batch: Arrays) -> PyTree:
+        return _shaped_like(self.batches, batch)
+
+    def result(self, carry: Carry, reports: Report) -> Unrolled:
+        return Unrolled(
+            self.whole(carry.params),
+            _shaped_like(self.state, carry.state),
+            reports.loss,
+            self._aux_shape.unflatten(reports.aux),
+            _shaped_like(self.model_state, carry.model_state),
+        )
+
+    def step_with(self, tx: Any) -> Step:
+        """The step of another optimizer that the state fits."""
+        return self._traced(self.step.loss, tx, self.start)
+
+    def _update(self, tx: Any, carry: Carry, reading: Reading, batch: Arrays) -> Carry:
+        def loss_of(params: PyTree) -> Array:
+            leaves = Layout(params).leaves
+            return self._loss(carry._replace(params=[leaves[i] for i in self.moving]), batch)[0]
+
+        params = self.whole(carry.params)
+        grads = self.layout.build(dict(zip(self.moving, reading.grads, strict=True)))
+        state = _shaped_like(self.state, carry.state)
+        optimizer = InnerOptimizer(tx, self.name)
+        updates, state = optimizer.update(grads, state, params, reading.loss, loss_of)
+        leaves = Layout(apply_updates(params, updates)).leaves
+        state = _no_narrower(carry.state, jax.tree.leaves(state))
+        return Carry([leaves[i] for i in self.moving], state, reading.model_state, carry.index + 1)
+
+    def _loss(self, carry: Carry, batch: Arrays) -> tuple[Array, tuple[Arrays, Arrays]]:
+        arguments = {"params": self.whole(carry.params), "batch": self.batch_tree(batch)}
+        if self.model_state is not None:
+            arguments["model_state"] = _shaped_like(self.model_state, carry.model_state)
+        if self.key is not None:
+            arguments["key"] = jax.random.fold_in(self.key, carry.index)
+        try:
+            returned = self.loss_fn(*arguments.values())
+        except (TypeError, ValueError) as error:
+            shapes = jax.tree.map(lambda x: jax.typeof(x).str_short(), arguments["batch"])
+            call = f"loss_fn({', '.join(arguments)})"
+            error.add_note(f"{self.name} calls {call}, where one step's batch is {shapes}.")
+            raise
+        loss, model_state, aux = self._unpacked(returned)
+        aux, self._aux_shape = flatten(aux)
+        model_state = _no_narrower(carry.model_state, jax.tree.leaves(model_state))
+        return loss, (model_state, [strongly_typed(x) for x in aux])
+
+    def _unpacked(self, returned: Any) -> tuple[Array, PyTree, PyTree]:
+        what = f"{self.name}: loss_fn"
+        names = ["loss"] + ["model_state"] * (self.model_state is not None) + ["aux"] * self.has_aux
+        if len(names) == 1:
+            return as_loss(returned, what, " For (loss, aux), pass has_aux=True."), None, None
+        if not isinstance(returned, tuple | list) or len(returned) != len(names):
+            raise TypeError(f"{what} must return ({', '.join(names)}).")
+        parts = dict(zip(names, returned, strict=True))
+        before, after = (
+            jax.tree.map(jnp.shape, tree) for tree in (self.model_state, parts.get("model_state"))
+        )
+        if flatten(before) != flatten(after):
+            raise ValueError(f"{what} changed model_state's shapes from {before} to {after}.")
+        return as_loss(parts["loss"], what), parts.get("model_state"), parts.get("aux")
+
+    def _settled(self, carry: Carry) -> tuple[Carry, Step]:
+        """The start in the types that the steps return, and a step that is traced for those."""
+        step = self._traced(trace(self._loss, carry, self.batch), self.tx, carry)
+        # In `shard_map`, a device with a loss of its own trains params of its own.
+        self._axes = axes = step.loss.result_types[0].manual_axis_type.varying
+        widened = jax.tree.map(lambda x, t: _widened(x, t, axes), carry, step.update.result_types)
+        if jax.tree.map(jax.typeof, widened) == jax.tree.map(jax.typeof, carry):
+            return carry, step
+        return self._settled(widened)
+
+    def _traced(self, loss: Traced, tx: Any, carry: Carry) -> Step:
+        value, (model_state, _) = jax.tree.map(ad.zeros_like_aval, loss.result_types)
+        example = carry, Reading(carry.params, value, model_state), self.batch
+        update = trace(lambda *args: self._update(tx, *args), *example)
+        return Step(loss, update, InnerOptimizer(tx, self.name).takes("value"))
+
+
+def _shaped_like(tree: PyTree, leaves: Arrays) -> PyTree:
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def _no_narrower(old: Arrays, new: Arrays) -> Arrays:
+    """The new leaves, in types no narrower than those of the old ones."""
+    return [_promoted(strongly_typed(b), a.dtype) for a, b in zip(old, new, strict=True)]
+
+
+def _promoted(x: Array, dtype: Any) -> Array:
+    with jax.numpy_dtype_promotion("standard"):
+        return x if x.dtype == dtype else x.astype(jnp.promote_types(x.dtype, dtype))
+
+
+def _widened(x: Array, kind: Any, axes: frozenset[str]) -> Array:
+    missing = (axes | kind.manual_axis_type.varying) - jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(_promoted(x, kind.dtype), tuple(missing), to="varying")

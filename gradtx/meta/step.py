@@ -1,0 +1,98 @@
+"""One training step on lists of arrays, and its reverse."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+from jax import lax
+from jax.interpreters.ad import zeros_like_aval
+
+from gradtx.core.module import Module, data, static
+from gradtx.meta.partial import add, floats, pull, zeros
+from gradtx.meta.traced import Traced
+from gradtx.tree import PyTree
+
+Arrays = list[Any]
+
+
+class Carry(NamedTuple):
+    """What one step hands to the next."""
+
+    params: Arrays
+    state: Arrays
+    model_state: Arrays
+    index: Any
+
+
+class Reading(NamedTuple):
+    """What the loss function tells a step. It is the costly half, so checkpoints hold it."""
+
+    grads: Arrays
+    loss: Any
+    model_state: Arrays
+
+
+class Report(NamedTuple):
+    """What a step tells the user."""
+
+    loss: Any
+    aux: Arrays
+
+
+class Step(Module):
+    loss: Traced = data()
+    """`(carry, batch) -> (loss, (model_state, aux))`"""
+    update: Traced = data()
+    """`(carry, reading, batch) -> carry`"""
+    update_reads_loss: bool = static()
+    first_order: bool = static(False)
+
+    def __call__(self, carry: Carry, batch: Arrays) -> tuple[Carry, Report]:
+        reading, report = self.read(carry, batch)
+        return self.update(carry, reading, batch), report
+
+    def read(self, carry: Carry, batch: Arrays) -> tuple[Reading, Report]:
+        (loss, (model_state, aux)), grads = jax.value_and_grad(
+            lambda params: self.loss(carry._replace(params=params), batch), has_aux=True
+        )(carry.params)
+        grads = lax.stop_gradient(grads) if self.first_order else grads
+        return Reading(grads, loss, model_state), Report(loss, aux)
+
+    def reverse(
+        self, carry: Carry, reading: Reading, batch: Arrays, wanted: PyTree, cotangents: PyTree
+    ) -> tuple[Self, Carry, Arrays]:
+        """The cotangents of the part `wanted` of `(self, carry, batch)`."""
+        of_carry, of_report = cotangents
+        point = self, carry, batch
+
+        def update(arguments: PyTree) -> Carry:
+            (step, carry, batch), reading = arguments
+            return step.update(carry, reading, batch)
+
+        read = floats(reading if self.update_reads_loss else reading._replace(loss=None))
+        direct, of_reading = pull(update, (point, reading), (wanted, read), of_carry)
+        if self.first_order or self.loss.has_foreign_derivatives:
+            through_loss = pull(lambda p: p[0].read(*p[1:]), point, wanted, (of_reading, of_report))
+        else:
+            through_loss = _forward_over_reverse(point, wanted, of_reading, of_report)
+        return add(direct, through_loss)
+
+
+def _forward_over_reverse(
+    point: tuple[Step, Carry, Arrays], wanted: PyTree, of_reading: Reading, of_report: Report
+) -> PyTree:
+    """The reverse of `Step.read`, as a forward derivative of the loss's own reverse pass.
+
+    Mixed partial derivatives commute, so the gradients' cotangent can move the params. That stores
+    nothing of the backward pass, and needs no second copy of the gradient (Kemaev et al., 2025).
+    """
+    step, carry, batch = point
+
+    def reverse_pass(params: Arrays, seeds: PyTree) -> PyTree:
+        moved = step, carry._replace(params=params), batch
+        return pull(lambda p: p[0].loss(*p[1:]), moved, wanted, seeds)
+
+    of_others = of_reading.model_state, of_report.aux
+    nothing = zeros_like_aval(step.loss.result_types[0])
+    of_loss = add(add(nothing, of_reading.loss), of_report.loss)
+    seeds = nothing + 1, zeros(of_others)
+    return jax.jvp(reverse_pass, (carry.params, seeds), (of_reading.grads, (of_loss, of_others)))[1]

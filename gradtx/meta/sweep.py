@@ -1,0 +1,130 @@
+"""A run of many steps whose reverse pass follows a checkpoint plan."""
+
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array, lax
+from jax.interpreters import ad, partial_eval
+
+from gradtx.meta.partial import add, fill, floats, only, pull, zeros
+from gradtx.meta.plan import Footprint, Plan, make_plan
+from gradtx.meta.pullback import with_pullback
+from gradtx.meta.step import Arrays, Carry, Reading, Report, Step
+from gradtx.meta.traced import new_result_bytes, size_in_bytes
+from gradtx.tree import PyTree
+
+Checkpoint = tuple[Carry, Reading]
+
+
+class Run(NamedTuple):
+    """Everything that a run can be differentiated by."""
+
+    step: Step
+    start: Carry
+    batches: Arrays
+
+
+def scan(run: Run, steps: int) -> tuple[Carry, Report]:
+    """The run as a plain loop. Only a second reverse pass relies on its checkpoint a step."""
+    step = jax.checkpoint(lambda *args: run.step(*args), prevent_cse=False)
+    return lax.scan(step, run.start, run.batches, steps)
+
+
+def checkpointed_scan(run: Run, steps: int, slots: int) -> tuple[Carry, Report]:
+    """`scan`, with a reverse pass that keeps `slots` checkpoints."""
+    if not steps or _in_forward_mode(run):
+        return scan(run, steps)
+
+    def recording(run: Run) -> tuple[tuple[Carry, Report], Checkpoint]:
+        return jax.jit(lambda run: _first_pass(run, make_plan(steps, slots), slots))(run)
+
+    def pullback(run: Run, stack: Checkpoint, wanted: Run, cotangents: PyTree) -> Run:
+        @jax.jit
+        def sweep(given: PyTree) -> Run:
+            return _sweep(given[0], given[1], given[2], wanted, make_plan(steps, slots))
+
+        def plain_sweep(given: PyTree) -> Run:
+            return pull(lambda run: scan(run, steps), given[0], wanted, given[2])
+
+        # The sweep's loops have no fixed length, so JAX cannot reverse them in their turn.
+        reversible = with_pullback(
+            sweep,
+            lambda given: (sweep(given), None),
+            lambda given, _, *parts: pull(plain_sweep, given, *parts),
+        )
+        return reversible((run, stack, cotangents))
+
+    return with_pullback(lambda run: scan(run, steps), recording, pullback)(run)
+
+
+def _in_forward_mode(run: Run) -> bool:
+    """Whether `jax.jvp` is what sees the run first. It then needs no pass that records."""
+    traced = [x for x in jax.tree.leaves(run) if isinstance(x, jax.core.Tracer)]
+    kinds = {type(x) for x in traced} - {partial_eval.DynamicJaxprTracer}
+    return kinds == {ad.JVPTracer}
+
+
+def footprint(step: Step, carry: Carry, batch: Arrays) -> Footprint:
+    def backward_pass(step: Step, carry: Carry, batch: Arrays) -> Any:
+        return jax.vjp(lambda p: step.loss(carry._replace(params=p), batch)[0], carry.params)[1]
+
+    checkpoint = size_in_bytes((carry, _blank_reading(step, carry)))
+    activations = new_result_bytes(backward_pass, step, carry, batch)
+    working = 3 * checkpoint + 4 * activations + 2 * step.loss.recomputed_bytes
+    return Footprint(checkpoint, activations, working)
+
+
+def _blank_reading(step: Step, carry: Carry) -> Reading:
+    return Reading(carry.params, ad.zeros_like_aval(step.loss.result_types[0]), carry.model_state)
+
+
+def _at(tree: PyTree, index: Array) -> PyTree:
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), tree)
+
+
+def _store(stack: Checkpoint, slot: Array, checkpoint: Checkpoint) -> Checkpoint:
+    return jax.tree.map(
+        lambda many, one: lax.dynamic_update_index_in_dim(many, one, slot, 0), stack, checkpoint
+    )
+
+
+def _first_pass(run: Run, plan: Plan, slots: int) -> tuple[tuple[Carry, Report], Checkpoint]:
+    def advance(loop: tuple[Carry, Checkpoint], given: PyTree) -> Any:
+        (carry, stack), (slot, batch) = loop, given
+        reading, report = run.step.read(carry, batch)
+        stack = _store(stack, slot, (carry, reading))
+        return (run.step.update(carry, reading, batch), stack), report
+
+    blank = run.start, _blank_reading(run.step, run.start)
+    stack = jax.tree.map(lambda x: lax.broadcast(x, (slots,)), blank)
+    (carry, stack), reports = lax.scan(advance, (run.start, stack), (plan.first_pass, run.batches))
+    return (carry, reports), stack
+
+
+def _sweep(run: Run, stack: Checkpoint, cotangents: PyTree, wanted: Run, plan: Plan) -> Run:
+    step, batches = run.step, run.batches
+    wanted_of_step = wanted.step, floats(run.start), wanted.batches
+
+    def replay(index: Array, checkpoint: Checkpoint) -> Checkpoint:
+        carry = step.update(*checkpoint, _at(batches, index))
+        return carry, step.read(carry, _at(batches, index + 1))[0]
+
+    def move(number: Array, stack: Checkpoint) -> Checkpoint:
+        slot, start, stop = _at(plan.moves, number)
+        return _store(stack, slot + 1, lax.fori_loop(start, stop, replay, _at(stack, slot)))
+
+    def reverse(loop: tuple[Step, Carry, Checkpoint], given: PyTree) -> Any:
+        (total, of_carry, stack), ((first, last, slot), batch, of_report) = loop, given
+        if len(plan.moves):
+            stack = lax.fori_loop(first, last, move, stack)
+        carry, reading = _at(stack, slot)
+        of_step, of_carry, of_batch = step.reverse(
+            carry, reading, batch, wanted_of_step, (of_carry, of_report)
+        )
+        return (add(total, of_step), of_carry, stack), of_batch
+
+    of_end, of_reports = cotangents
+    loop = zeros(only(step, wanted.step)), fill(of_end, zeros(floats(run.start))), stack
+    given = plan.reversals, batches, of_reports
+    (of_step, of_start, _), of_batches = lax.scan(reverse, loop, given, reverse=True)
+    return Run(of_step, only(of_start, wanted.start), of_batches)

@@ -1,0 +1,80 @@
+"""Training as one differentiable call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradtx.meta.inputs import whole_number
+from gradtx.meta.plan import default_slots, slots_within
+from gradtx.meta.problem import Problem, Unrolled
+from gradtx.meta.sweep import Run, checkpointed_scan, footprint, scan
+from gradtx.tree import PyTree
+
+
+def unroll(
+    loss_fn: Callable[..., Any],
+    tx: Any,
+    params: PyTree,
+    batches: PyTree = None,
+    *,
+    steps: int | None = None,
+    state: Any = None,
+    key: Array | None = None,
+    has_aux: bool = False,
+    model_state: PyTree = None,
+    truncate: int | None = None,
+    first_order: bool = False,
+    memory_budget: float | None = None,
+) -> Unrolled:
+    """Trains `params`, in a way that can be differentiated at any order and any length.
+
+    Derivatives reach the params, `tx`, `state`, the data and whatever `loss_fn` closes over.
+
+    Args:
+        loss_fn: `loss_fn(params, batch[, model_state][, key]) -> loss[, model_state][, aux]`.
+        tx: A transformation of gradtx's or optax's, or the result of `learnable`. A link that
+            takes `value`, `grad` or `value_fn` is given them.
+        params: The start. Leaves that are no floats stay as they are.
+        batches: A tree of arrays with the steps on axis 0.
+        steps: The number of steps where there is no data. `batch` is then `None`.
+        state: The optimizer's state to start from. The default is `tx.init(params)`.
+        key: A PRNG key. Step t gets `jax.random.fold_in(key, t)`.
+        has_aux: Whether `loss_fn` also returns a tree of arrays to collect.
+        model_state: Arrays that `loss_fn` itself updates, such as batch statistics.
+        truncate: Differentiate only this many last steps. Earlier ones, the start and earlier
+            losses count as constants.
+        first_order: Count the inner gradients as constants, as FOMAML does.
+        memory_budget: The bytes that a reverse pass may take besides its inputs and results, for
+            each lane of a `vmap`. More memory means fewer steps to replay.
+
+    >>> def final(rate):
+    ...     result = gradtx.meta.unroll(lambda p, _: p**2 / 2, gradtx.sgd(rate), 1.0, steps=3)
+    ...     return result.params  # (1 − rate)³
+    >>> float(final(0.5)), float(jax.grad(final)(0.5))
+    (0.125, -0.75)
+    """
+    problem = Problem(
+        "unroll", loss_fn, tx, params, batches, steps, state, key, has_aux, model_state
+    )
+    steps = tracked = problem.steps
+    if truncate is not None:
+        tracked = min(steps, whole_number(truncate, "unroll: truncate"))
+    step = problem.step._with(first_order=first_order)
+    sizes = footprint(step, problem.start, problem.batch)
+    if memory_budget is None:
+        slots = default_slots(tracked, sizes)
+    else:
+        slots = slots_within(memory_budget, tracked, sizes)
+
+    run = Run(step, problem.start, problem.data)
+    if tracked == steps:
+        return problem.result(*checkpointed_scan(run, steps, slots))
+    cut = steps - tracked
+    middle, early = scan(
+        lax.stop_gradient(run._replace(batches=[x[:cut] for x in run.batches])), cut
+    )
+    end, late = checkpointed_scan(Run(step, middle, [x[cut:] for x in run.batches]), tracked, slots)
+    return problem.result(end, jax.tree.map(lambda *parts: jnp.concatenate(parts), early, late))
