@@ -40,7 +40,8 @@ def test_a_docstrings_example_prints_what_it_shows(docstring):
 
 def test_the_docs_name_everything_that_is_public():
     text = " ".join(page.read_text("utf-8") for page in PAGES)
-    assert [name for name in gradtx.__all__ if not re.search(rf"\b{name}\b", text)] == []
+    names = [*gradtx.__all__, *gradtx.meta.__all__]
+    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
 
 
 def test_the_quickstart_learns_the_digits_and_a_better_rate():
