@@ -1,5 +1,6 @@
 """Elementwise arithmetic that stays finite, and keeps its derivatives, at the edges."""
 
+import functools
 from typing import Any
 
 import jax
@@ -63,6 +64,23 @@ def safe_power(x: ArrayLike, exponent: ArrayLike) -> Array:
     return jnp.where(x == 0, at_zero, jnp.where(x == 0, 1.0, x) ** exponent)
 
 
+def sign(x: Array) -> Array:
+    """x/|x|, and 0 at 0. Unlike JAX's, it has the true derivative for complex x."""
+    return safe_divide(x, abs(x).astype(x.dtype)) if jnp.iscomplexobj(x) else jnp.sign(x)
+
+
+def limit(x: Array, bound: Array) -> Array:
+    """x, shrunk to at most `bound` in size. A complex element keeps its phase."""
+    if jnp.iscomplexobj(x):
+        return x * shrinkage(abs(x), bound, abs(x) > bound)
+    return jnp.clip(x, -bound, bound)
+
+
+def shrinkage(size: Array, bound: Array, over: Array) -> Array:
+    """bound/size where `over`, and 1 elsewhere. An infinite bound spoils no derivative."""
+    return safe_divide(jnp.where(over, bound, 1), jnp.where(over, size, 1))
+
+
 def normalize(x: Array, mean_square: Array, eps: Array, eps_in_sqrt: bool = False) -> Array:
     """x/(√mean_square + ε), or x/√(mean_square + ε); 0 where the divisor is 0."""
     divisor = safe_sqrt(mean_square + eps) if eps_in_sqrt else safe_sqrt(mean_square) + eps
@@ -116,3 +134,37 @@ def reread(x: Array) -> Array:
 
 # A differentiated step keeps its intermediates anyway, and gains from sharing them.
 reread.defjvp(lambda primals, tangents: (primals[0], tangents[0]))
+
+
+def refuse_derivatives(x: Any, reason: str) -> Any:
+    """x, which raises an error if anything that it depends on is being differentiated."""
+
+    def refuse(*_: Any) -> Any:
+        raise TypeError(reason)
+
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(refuse)
+    return identity(x)
+
+
+def after(x: Array, *others: Array) -> Array:
+    """x, computed only once `others` are. It is NaN where they are.
+
+    XLA then overwrites x's slot after its last reader, and need not copy the old value first.
+    """
+    return jnp.where(functools.reduce(jnp.logical_or, map(jnp.isnan, others)), jnp.nan, x)
+
+
+def sum_of_squares(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    """Σ|x|², over some axes or all."""
+    return jnp.sum(abs_sq(x), axis, keepdims=keepdims)
+
+
+def norm(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    """√Σ|x|², whose derivatives are 0 at 0."""
+    return safe_sqrt(sum_of_squares(x, axis, keepdims))
+
+
+def root_mean_square(x: Array) -> Array:
+    """√mean|x|², which is 0 for an empty array."""
+    return norm(x) / max(x.size, 1) ** 0.5

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import gradtx
@@ -31,8 +32,48 @@ def stack(trees):
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
+def update(tx, grads, state, params):
+    """`tx.update`, with whatever else tx needs: a loss that has this gradient, or examples."""
+    links = list(tx.walk()) if isinstance(tx, gradtx.GradientTransformation) else []
+    if any(link.per_example for link in links):
+        grads = jax.tree.map(
+            lambda g: np.stack([g, g]) if is_float0(g) else jnp.stack([g, g]), grads
+        )
+    wanted = {name for link in links for name in link.extra_args}
+    wanted |= {"grad_fn" for link in links if getattr(link, "opaque_mode", False)}
+    offered = loss_arguments(grads, params) if wanted else {}
+    return tx.update(grads, state, params, **{name: offered[name] for name in wanted})
+
+
+def is_float0(x):
+    return getattr(x, "dtype", None) == jax.dtypes.float0
+
+
+def loss_arguments(grads, params):
+    """Those of the parabola ⟨g, d⟩ + ‖d‖², with d the move from the params."""
+
+    def floats(tree):
+        def chosen(g, x):
+            absent = g is None or is_float0(g)
+            return None if absent else jnp.asarray(x).astype(jnp.result_type(x, np.float32))
+
+        with jax.numpy_dtype_promotion("standard"):
+            return jax.tree.map(chosen, grads, tree, is_leaf=lambda x: x is None)
+
+    def loss(point):
+        move = gradtx.tree.sub(floats(point), floats(params))
+        return 1 + gradtx.tree.vdot(gradtx.tree.add(floats(grads), move), move)
+
+    def gradient(point, _):
+        move = gradtx.tree.sub(floats(point), floats(params))
+        return gradtx.tree.add_scale(floats(grads), 2, move)
+
+    given = {"value": 1.0, "grad": gradtx.tree.conj(floats(grads))}
+    return given | {"value_fn": loss, "obj_fn": loss, "grad_fn": gradient}
+
+
 def step(tx, params, state, grads, lib=gradtx):
-    updates, state = tx.update(grads, state, params)
+    updates, state = update(tx, grads, state, params)
     return lib.apply_updates(params, updates), state
 
 
@@ -55,7 +96,7 @@ def outputs(tx, gradients, params=None):
     """The update for each gradient, at fixed params."""
     state, result = tx.init(gradients[0] if params is None else params), []
     for grads in gradients:
-        updates, state = tx.update(grads, state, params)
+        updates, state = update(tx, grads, state, params)
         result.append(updates)
     return result
 

@@ -131,8 +131,7 @@ class MultiSteps(GradientTransformation):
         if self.should_skip_update_fn is None:
             return jnp.asarray(False), None
         params = None if scope.params is None else scope.layout.build(scope.select(scope.params))
-        tree = scope.layout.build(jax.tree.map(widen, grads))
-        skip, info = self.should_skip_update_fn(tree, scope.count, params)
+        skip, info = self.should_skip_update_fn(scope.tree(grads), scope.count, params)
         message = "MultiSteps: should_skip_update_fn must return one bool first."
         chex.assert_rank(skip, 0, custom_message=message, exception_type=ValueError)
         return jnp.asarray(skip, bool), info

@@ -1,8 +1,9 @@
-"""A step count for each leaf."""
+"""Step counts of their own, for each leaf or for an inner transformation."""
 
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
 from gradtx.core.link import Node
 from gradtx.core.module import data
@@ -42,3 +43,34 @@ class count_per_leaf(GradientTransformation):
 def _counted(node: Node, scope: Scope) -> Scope:
     # A count is still 0 only in a step that an enclosing link discards.
     return scope.replace(leaf_steps=spread(jnp.maximum(node.own["steps"], 1), scope.members))
+
+
+class Counted(GradientTransformation):
+    """Gives `inner` the number of its own updates, where an outer link may skip or restart it."""
+
+    inner: GradientTransformation = data(convert=as_transformation)
+
+    @property
+    def stateful(self) -> bool:
+        return True
+
+    def own_count(self, own: Any, count: Array) -> Array:
+        return own["applied"]
+
+    def start(self, scope: Scope) -> Any:
+        return {"applied": jnp.zeros((), jnp.int32)}
+
+    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+        count = node.own["applied"]
+        inner = self.inner.advance(grads, node.parts[0], scope.replace(count=count))
+        return Node({"applied": increment(count)}, (inner,), count)
+
+    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+        return self.inner.emit(grads, node.parts[0], scope.replace(count=node.note))
+
+    def __repr__(self) -> str:
+        return repr(self.inner)
+
+
+def as_counted(tx: Any) -> Counted:
+    return tx if isinstance(tx, Counted) else Counted(as_transformation(tx))

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from gradtx.core.link import Link, Node
+from gradtx.core.layout import Layout
+from gradtx.core.link import Link, Node, first_node
 from gradtx.core.scope import Leaves, Scope
 
 
@@ -24,6 +25,21 @@ def emit_if(go: Array, inner: Link, grads: Leaves, node: Node, scope: Scope) -> 
     inner, grads, node, params = _derivative_if(go, (inner, grads, node, scope.params))
     updates = inner.emit(grads, node, scope.replace(params=params))
     return {i: zero_unless(go, update) for i, update in updates.items()}
+
+
+def restart_if(go: Array, inner: Link, node: Node, scope: Scope) -> Node:
+    """`inner`'s first state if `go`, and else its present one."""
+
+    def choose(first: Node, now: Node) -> Node:
+        layout = Layout(now.own)
+        fresh = layout.view(first.own, f"{scope.name}: a new state")
+        own = {
+            i: x if x is None or fresh[i] is None else jnp.where(go, fresh[i], x)
+            for i, x in enumerate(layout.leaves)
+        }
+        return Node(layout.build(own), tuple(map(choose, first.parts, now.parts)))
+
+    return choose(first_node(inner, scope.replace(count=jnp.zeros_like(scope.count))), node)
 
 
 @jax.jit

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
-from gradtx.combinators.chain import as_transformations
+from gradtx.combinators.chain import as_transformations, chain
 from gradtx.core.labels import Labels, as_labels, as_mask
 from gradtx.core.layout import Layout
 from gradtx.core.link import Node, Role
@@ -127,3 +127,8 @@ class freeze(GradientTransformation):
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
         # The enclosing chain, or the driver, has already taken the frozen leaves out.
         return grads
+
+
+def selective_transform(optimizer: Any, *, freeze_mask: Any) -> GradientTransformation:
+    """`optimizer` on the leaves outside `freeze_mask`: `chain(freeze(freeze_mask), optimizer)`."""
+    return chain(freeze(freeze_mask), optimizer)

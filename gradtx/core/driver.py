@@ -12,7 +12,7 @@ from jax import Array
 from gradtx.core.constants import show_constants
 from gradtx.core.layout import Layout, View
 from gradtx.core.leaves import is_float, is_float0, misfit
-from gradtx.core.link import Link, Node
+from gradtx.core.link import Link, first_node
 from gradtx.core.reach import find_steps, reach, unread
 from gradtx.core.rounding import Unrounded, start_unrounded
 from gradtx.core.scope import Leaves, Scope
@@ -35,13 +35,9 @@ def init(tx: Link, params: PyTree) -> State:
     floats = _float_leaves(layout)
     scope = Scope(tx.name, layout, frozenset(floats), floats, jnp.zeros((), jnp.int32))
     links = reach(tx, scope)
-    node = _start(tx, scope.only(scope.members - unread(links)))
+    node = first_node(tx, scope.only(scope.members - unread(links)))
     steps = find_steps(tx, node, links, scope)
     return State(scope.count, pack(tx, node), start_unrounded(steps, scope))
-
-
-def _start(link: Link, scope: Scope) -> Node:
-    return Node(link.start(scope), tuple(map(_start, link.parts, link.scopes(scope))))
 
 
 def _update(
@@ -53,13 +49,17 @@ def _update(
     floats = None if params is None else _float_leaves(layout)
     scope = Scope(tx.name, layout, frozenset(), floats, cast(state.count, jnp.int32), extra=extra)
     given = layout.view(grads, f"{tx.name}: the gradient")
-    raw, held = _sort_gradients(given, scope)
-    scope = scope.replace(members=frozenset(raw))
+    per_example = any(link.per_example for link in tx.walk())
+    raw, held = _sort_gradients(given, scope, per_example)
+    claimed = frozenset(name for link in tx.walk() for name in link.extra_args)
+    scope = scope.replace(members=frozenset(raw), claimed=claimed)
     links, node = reach(tx, scope), unpack(tx, state.links)
     unrounded = Unrounded(state.unrounded, scope)
     dtypes = _param_dtypes(raw, find_steps(tx, node, links, scope), unrounded, scope)
     scope = scope.replace(dtypes={i: (raw[i].dtype, dtype) for i, dtype in dtypes.items()})
     scope = scope.only(scope.members - unread(links))
+    if floats is not None and any(link.exact_params for link in tx.walk()):
+        scope = scope.replace(params=unrounded.exact(floats))
 
     def working(leaves: Leaves) -> Leaves:
         return {i: _in_working_type(g, dtypes[i]) for i, g in scope.select(leaves).items()}
@@ -68,6 +68,8 @@ def _update(
     again = raw if tx.inert else {i: _reread(g) for i, g in scope.select(raw).items()}
     steps = tx.emit(working(again), node, scope.replace(final=True))
 
+    if per_example:
+        raw = _without_examples(raw, steps, scope)
     moves, sums = unrounded.add(steps, floats)
     updates = {i: cast(step, dtypes[i]) for i, step in steps.items() if i not in moves} | moves
     frozen = {i: jnp.zeros_like(g, dtypes[i]) for i, g in raw.items() if i not in updates}
@@ -93,14 +95,24 @@ def _float_leaves(layout: Layout) -> Leaves:
     return {i: leaf for i, leaf in enumerate(layout.leaves) if is_float(leaf)}
 
 
-def _sort_gradients(given: View, scope: Scope) -> tuple[Leaves, Leaves]:
+def _without_examples(raw: Leaves, steps: Leaves, scope: Scope) -> Leaves:
+    for i, step in steps.items():
+        if step.shape != raw[i].shape[1:]:
+            raise scope.error(
+                f"{scope.layout.describe(i)} has a gradient for each example, but no link that "
+                "aggregates them reaches it."
+            )
+    return {i: g[0] for i, g in raw.items()}
+
+
+def _sort_gradients(given: View, scope: Scope, per_example: bool) -> tuple[Leaves, Leaves]:
     """The gradients that take part in the step, and zero updates for integer leaves."""
     raw, held = {}, {}
     for i, leaf in enumerate(scope.layout.leaves):
         if (g := given[i]) is None:
             continue
         param = None if scope.params is None else leaf
-        problem = misfit(g, param)
+        problem = misfit(g, param, per_example)
         if scope.params is not None and param is None:
             problem = "is an array, but the parameter is None."
         elif not problem and param is None and not (is_float(g) or is_float0(g) or g.weak_type):
@@ -116,7 +128,8 @@ def _sort_gradients(given: View, scope: Scope) -> tuple[Leaves, Leaves]:
         else:
             # Adding False keeps any type, whichever library applies the update.
             dtype = getattr(param, "dtype", bool)
-            held[i] = jnp.zeros(g.shape, dtype if jnp.issubdtype(dtype, jnp.integer) else bool)
+            shape = g.shape[per_example:]
+            held[i] = jnp.zeros(shape, dtype if jnp.issubdtype(dtype, jnp.integer) else bool)
     return raw, held
 
 

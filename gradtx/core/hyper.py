@@ -12,7 +12,7 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from gradtx.core.module import Module, data
+from gradtx.core.module import Module, data, static
 from gradtx.numerics import total_weight
 
 Hyper = Any
@@ -63,6 +63,11 @@ class Decay(Module):
     def average(self, old: Array, new: Array) -> Array:
         """β·old + (1 − β)·new."""
         return self.value * old + self.rate * new
+
+    def look_ahead(self, average: Array, new: Array) -> Array:
+        """The debiased average as it would be after one more step on `new` (Dozat, 2016)."""
+        next_weight = self.weight + self.rate * (1 - self.weight)
+        return self.average(average * (1 / next_weight), self.debias(new))
 
     def debias(self, average: Array) -> Array:
         """A moving average, corrected for having started at 0."""
@@ -142,11 +147,12 @@ class Range:
         return f"{kind}, {limits}" if limits else kind
 
 
-def hyper(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
+def hyper(default: Any = dataclasses.MISSING, optional: bool = False, **limits: Any) -> Any:
     """Declares a hyperparameter. One whose default is `None` may be left out.
 
     Args:
         default: Its default.
+        optional: Whether it may be `None` though its default is not.
         **limits: Any of `at_least`, `at_most` and `below`; `infinite=True` to allow infinity;
             `whole=True` to allow whole numbers only; a `hint` to add to the error.
     """
@@ -162,7 +168,7 @@ def hyper(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
         return schedule
 
     def convert(value: Hyper) -> Hyper:
-        if value is None and default is not None:
+        if value is None and default is not None and not optional:
             raise ValueError("must be a real number, got None.")
         return map_settings(convert_setting, value)
 
@@ -189,8 +195,30 @@ def number(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
     return dataclasses.field(default=default, metadata=metadata)
 
 
+def whole(default: Any = dataclasses.MISSING, at_least: int = 1) -> Any:
+    """Declares a count that shapes the program or the state, and so is no pytree leaf."""
+
+    def convert(x: Any) -> int:
+        if not isinstance(x, int | np.integer) or x < at_least:
+            raise ValueError(f"must be a Python int, at least {at_least}, got {x!r}.")
+        return int(x)
+
+    return static(default, convert=convert)
+
+
+def choice(*options: str, required: bool = False) -> Any:
+    """Declares one of several names. Unless it is `required`, the first is the default."""
+
+    def convert(x: Any) -> str:
+        if x not in options:
+            raise ValueError(f"must be one of {list(options)}, got {x!r}.")
+        return x
+
+    return static(dataclasses.MISSING if required else options[0], convert=convert)
+
+
 def hyper_fields(module: Module, kind: str = "hyper") -> dict[str, Hyper]:
-    """The hyperparameters that a module holds, or with `kind="decay"` only its decays."""
+    """The hyperparameters that a module holds, or its fields of the kind "decay" or "labels"."""
     names = [field.name for field in dataclasses.fields(module) if kind in field.metadata]
     return {name: value for name in names if (value := getattr(module, name)) is not None}
 

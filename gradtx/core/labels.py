@@ -108,6 +108,16 @@ def as_mask(mask: Any) -> Labels:
     return as_labels(mask)
 
 
+def labelled(default: Any, convert: Callable[[Any], Labels | None]) -> Any:
+    """Declares a rule's field that holds `Labels`. Its maths sees the leaf's own label."""
+    metadata = {"static": True, "convert": convert, "labels": True}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def optional_mask(mask: Any) -> Labels | None:
+    return None if mask is None else as_mask(mask)
+
+
 def _from_tree(tree: Any) -> Labels:
     leaves, treedef = jax.tree.flatten(tree)
     return _TreeLabels(treedef, tuple(map(_as_label, leaves)))

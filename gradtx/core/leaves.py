@@ -47,16 +47,19 @@ def as_dtype(dtype: DTypeLike | None) -> np.dtype | None:
     return None if dtype is None else np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-def misfit(change: Any, param: Any) -> str | None:
+def misfit(change: Any, param: Any, per_example: bool = False) -> str | None:
     """Why a gradient or an update cannot be applied to a parameter, which may be unknown."""
     if is_sparse(change):
         return "is sparse, which is not supported. Convert it with .todense()."
     if not isinstance(change, jax.Array) and not is_float0(change):
         return f"is a {type(change).__name__}, not an array."
+    if per_example and not change.shape:
+        return "has shape (), but must have the examples on its first axis."
     if param is None:
         return None
-    if change.shape != (shape := getattr(param, "shape", ())):
-        return f"has shape {change.shape}, but the parameter has shape {shape}."
+    if change.shape[per_example:] != (shape := getattr(param, "shape", ())):
+        advice = " Each example's gradient is needed, on a first axis." * per_example
+        return f"has shape {change.shape}, but the parameter has shape {shape}.{advice}"
     kind = getattr(param, "dtype", type(param).__name__)
     drops_imaginary = jnp.iscomplexobj(change) and not jnp.iscomplexobj(param)
     if is_float(change) and (drops_imaginary or not is_float(param)):
@@ -66,8 +69,8 @@ def misfit(change: Any, param: Any) -> str | None:
     return None
 
 
-def check_stored(stored: Any, gradient: Array, index: int, scope: Scope) -> Array:
-    """Returns a leaf's array from the state, if the gradient fits it."""
+def check_stored(stored: Any, gradient: Any, index: int, scope: Scope) -> Array:
+    """Returns a leaf's array from the state, if it has the shape that the gradient calls for."""
     if stored is not None and stored.shape == gradient.shape:
         return stored
     where = scope.layout.describe(index)

@@ -44,6 +44,10 @@ class Link(Module):
     role: ClassVar[Role | None] = None
     extra_args: ClassVar[tuple[str, ...]] = ()
     """The keyword arguments of `update` that the link needs."""
+    per_example: ClassVar[bool] = False
+    """Whether its gradients have a first axis of examples, which its output lacks."""
+    exact_params: ClassVar[bool] = False
+    """Whether it subtracts params from each other, and so must see 16-bit ones unrounded."""
 
     # Structure
 
@@ -56,6 +60,11 @@ class Link(Module):
     def tree_wide(self) -> bool:
         """Whether one leaf's gradient can affect another's update."""
         return False
+
+    @property
+    def busy(self) -> bool:
+        """Whether the link itself has anything to do in `advance`."""
+        return self.stateful or self.tree_wide
 
     @property
     def parts(self) -> list["Link"]:
@@ -83,7 +92,7 @@ class Link(Module):
     @property
     def inert(self) -> bool:
         """Whether `advance` has nothing to do, here or inside."""
-        return not any(link.stateful or link.tree_wide for link in self.walk())
+        return not any(link.busy for link in self.walk())
 
     def takes(self, keyword: str) -> bool:
         """Whether the link reads this keyword argument of `update`."""
@@ -139,3 +148,8 @@ class Link(Module):
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
         """The updates, given the node that `advance` returned."""
         raise NotImplementedError
+
+
+def first_node(link: Link, scope: Scope) -> Node:
+    """The state of a link and its parts before any step."""
+    return Node(link.start(scope), tuple(map(first_node, link.parts, link.scopes(scope))))

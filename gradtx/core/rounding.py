@@ -47,6 +47,11 @@ class Unrounded:
         names = [name for name, view in self._views.items() if view[index] is not None]
         return jnp.dtype(names[0]) if names else None
 
+    def exact(self, params: Leaves) -> Leaves:
+        """The params, with the unrounded values of those that have 16 bits."""
+        stored = {i: x for v in self._views.values() for i in params if (x := v[i]) is not None}
+        return params | {i: unrounded_value(x, params[i]) for i, x in stored.items()}
+
     def add(self, steps: Leaves, params: Leaves | None) -> tuple[Leaves, PyTree]:
         """The updates of the 16-bit leaves among `steps`, and the new trees."""
         updates, trees = {}, {}
@@ -62,12 +67,17 @@ class Unrounded:
         return updates, trees or self._trees
 
 
+@jax.jit
+def unrounded_value(stored: Array, param: Array) -> Array:
+    """The stored value, unless something else has changed the parameter since."""
+    before = param.astype(stored.dtype)
+    return jnp.where(round_to(stored, param.dtype) == before, stored, before)
+
+
 @functools.partial(jax.jit, static_argnums=3)
 def _add(step: Array, stored: Array, param: Array | None, dtype: np.dtype) -> tuple[Array, Array]:
-    rounded = round_to(stored, dtype)
-    before = rounded if param is None else param.astype(stored.dtype)
+    before = round_to(stored, dtype) if param is None else param.astype(stored.dtype)
     step = step.astype(stored.dtype)
-    # Where something else has changed the parameter, the stored value is out of date.
-    total = jnp.where(rounded == before, stored, before) + step
+    total = (stored if param is None else unrounded_value(stored, param)) + step
     move = round_to(reread(total), dtype) - before
     return straight_through(move, step).astype(dtype), total

@@ -1,58 +1,29 @@
 """Rules: the maths of one leaf, lifted to whole trees."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike
 
+from gradtx.core import leaf as one_leaf
 from gradtx.core.hyper import hyper_fields
 from gradtx.core.layout import View
-from gradtx.core.leaves import check_stored, fill_like, storage_dtype
-from gradtx.core.link import Node
+from gradtx.core.leaf import Leaf, Slot, in_precision
+from gradtx.core.leaves import check_stored, is_float
+from gradtx.core.link import Link, Node
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation
-from gradtx.numerics import cast, real_dtype, reread, widen, working_dtype
+from gradtx.numerics import cast, increment, real_dtype, working_dtype
 
 
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """An array that a rule keeps for each leaf, with the leaf's shape and sharding.
-
-    Attributes:
-        initial: What it is filled with, or a function from the parameter to its first value.
-        real: Whether it is real even for a complex leaf, as a second moment is.
-        dtype: The type to store it in. The default is the leaf's, and at least 32 bits.
-    """
-
-    initial: Any = 0.0
-    real: bool = False
-    dtype: DTypeLike | None = None
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Leaf:
-    """What a rule's maths sees besides the gradient. Each slot is an attribute too."""
-
-    slots: dict[str, Array]
-    param: Any
-    """The parameter, if the rule sets `needs_params`."""
+class _Note(NamedTuple):
     summary: Any
-    """What the rule's `summarize` returned for this step."""
-    extra: Mapping[str, Any]
-    """The keyword arguments of `update` that the rule lists in `extra_args`."""
-    step: Array
-    """The number t of this step, from 1."""
-
-    def __getattr__(self, slot: str) -> Array:
-        if slot not in self.slots:
-            raise AttributeError(f"The rule has no slot {slot!r}. It has {list(self.slots)}.")
-        return self.slots[slot]
+    handed: dict[int, dict[str, Any]]
+    """For each leaf, values that last for this step only."""
 
 
 class Rule(GradientTransformation):
@@ -85,6 +56,10 @@ class Rule(GradientTransformation):
         """The arrays to keep for each leaf, by name."""
         return {}
 
+    def shared(self) -> dict[str, ArrayLike]:
+        """The first values of numbers to keep for the whole tree. `conclude` updates them."""
+        return {}
+
     def summarize(self, grads: list[Array]) -> Any:
         """Reduces all gradients to a few numbers, which each leaf sees as `leaf.summary`.
 
@@ -93,8 +68,20 @@ class Rule(GradientTransformation):
         return None
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        """The slots' new values, from the gradient and their old ones."""
+        """The slots' new values, from the gradient and their old ones.
+
+        Any other entry is handed to `direction` and not stored. That suits a leaf's norm or a
+        costly result, which is then computed once, and only on steps that are not skipped.
+        """
         raise NotImplementedError(f"{self.name} has slots, so it must define accumulate(g, leaf).")
+
+    def tally(self, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:
+        """One leaf's terms of the sums that `conclude` gets."""
+        return {}
+
+    def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
+        """The shared numbers' new values, after `accumulate`. `tree` holds their old ones."""
+        raise NotImplementedError(f"{self.name} has shared numbers, so it must define conclude.")
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         """The output, from the gradient and the slots' new values."""
@@ -102,109 +89,131 @@ class Rule(GradientTransformation):
 
     @property
     def stateful(self) -> bool:
-        return bool(self.slots())
+        return bool(self.slots()) or self._defines("shared")
 
     @property
     def tree_wide(self) -> bool:
-        return type(self).summarize is not Rule.summarize
+        return self._defines("summarize") or self._defines("tally")
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or self._defines("accumulate")
+
+    def _defines(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Rule, method)
 
     def start(self, scope: Scope) -> Any:
         params = scope.require_params(self.name)
         rules = self._bind(params, scope)
         if not self.stateful:
             return None
-        slots = {i: _start(rules[i], param) for i, param in params.items()}
-        return {k: scope.layout.build({i: slots[i][k] for i in slots}) for k in self.slots()}
+        slots = {i: one_leaf.start(rules[i], param) for i, param in params.items()}
+        own = {k: scope.layout.build({i: slots[i][k] for i in slots}) for k in self.slots()}
+        if not self._defines("shared"):
+            return own
+        dtype = _widest(params)
+        first = {k: jnp.asarray(x) for k, x in self._bind_whole(scope, dtype).shared().items()}
+        return own | {k: cast(x, dtype if is_float(x) else x.dtype) for k, x in first.items()}
 
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        node = node._replace(note=self.summarize(list(grads.values())))
-        if not self.stateful:
+        routed = zip(self.parts, node.parts, self.scopes(scope), strict=True)
+        parts = tuple(part.advance(grads, inner, its) for part, inner, its in routed)
+        note = _Note(self.summarize(list(grads.values())), self._deal(grads, node))
+        node = Node(node.own, parts, note)
+        if not (self.slots() or self._defines("accumulate") or self._defines("shared")):
             return node
-        views = self._views(node, scope)
-        new = {i: _accumulate(*call) for i, call in self._calls(grads, views, node, scope)}
-        own = {k: view.replace({i: new[i][k] for i in new}) for k, view in views.items()}
-        return node._replace(own=own)
+
+        views, shared = self._stored(node, scope)
+        calls = dict(self._calls(grads, views, shared, node, scope))
+        new = {i: leaf for i, (_, _, leaf) in calls.items()}
+        if self.slots() or self._defines("accumulate"):
+            for i, (rule, g, old) in calls.items():
+                slots, handed = one_leaf.accumulate(rule, g, old)
+                note.handed[i] = note.handed.get(i, {}) | handed
+                new[i] = dataclasses.replace(old, slots=slots, others=old.others | handed)
+        if shared and (calls or not self._defines("tally")):
+            terms = [one_leaf.tally(*calls[i], new[i]) for i in calls if self._defines("tally")]
+            shared = self._concluded(terms, shared, note, _widest(grads), scope)
+        own = {
+            k: view.replace({i: x for i in new if (x := new[i].slots[k]) is not None})
+            for k, view in views.items()
+        }
+        return node._replace(own=own | shared or None)
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        calls = self._calls(grads, self._views(node, scope), node, scope)
-        return {i: _direction(*call, scope.final) for i, call in calls}
+        calls = self._calls(grads, *self._stored(node, scope), node, scope)
+        return {i: one_leaf.direction(*call, scope.final) for i, call in calls}
 
-    def _views(self, node: Node, scope: Scope) -> dict[str, View]:
-        stored, wanted = sorted(node.own or ()), sorted(self.slots())
-        if stored != wanted:
-            raise scope.error(f"the state of {self.name} holds {stored}, but it needs {wanted}.")
-        return {k: scope.stored(node.own[k]) for k in wanted}
+    def _deal(self, grads: Leaves, node: Node) -> dict[int, dict[str, Any]]:
+        """Values for each leaf to begin the step with."""
+        return {}
+
+    def _stored(self, node: Node, scope: Scope) -> tuple[dict[str, View], dict[str, Array]]:
+        own, slots = node.own or {}, self.slots()
+        shared = self._bind_whole(scope, np.float32).shared() if self._defines("shared") else {}
+        if sorted(own) != (wanted := sorted([*slots, *shared])):
+            raise scope.error(
+                f"the state of {self.name} holds {sorted(own)}, but it needs {wanted}."
+            )
+        return {k: scope.stored(own[k]) for k in slots}, {k: own[k] for k in shared}
+
+    def _concluded(
+        self, terms: list[Any], shared: dict[str, Array], note: _Note, dtype: Any, scope: Scope
+    ) -> dict[str, Array]:
+        sums = {k: jnp.stack([cast(t[k], dtype) for t in terms]).sum(0) for k in (terms or [{}])[0]}
+        extra = {name: scope.extra[name] for name in self.extra_args}
+        step = increment(scope.count)
+        tree = Leaf({}, shared, None, note.summary, extra, step, step.astype(dtype))
+        new = self._bind_whole(scope, dtype).conclude(sums, tree)
+        return {k: cast(new[k], old.dtype) for k, old in shared.items()}
 
     def _bind(self, leaves: Leaves, scope: Scope) -> dict[int, Self]:
-        """For each leaf, the rule with that leaf's hyperparameters at this step."""
+        """For each leaf, the rule with that leaf's hyperparameters and labels at this step."""
         decays = hyper_fields(self, "decay")
-        values = {
+        values: dict[str, dict[int, Any]] = {
             name: (scope.decays if name in decays else scope.per_leaf)(value, name, leaves)
             for name, value in hyper_fields(self).items()
         }
-        return {i: self._with(**{name: values[name][i] for name in values}) for i in leaves}
+        values |= {k: scope.labels(x, k) for k, x in hyper_fields(self, "labels").items()}
+        alone = self._with(**dict.fromkeys(self._inner))
+        return {i: alone._with(**{name: values[name][i] for name in values}) for i in leaves}
+
+    def _bind_whole(self, scope: Scope, dtype: Any) -> Self:
+        """The rule with the one value that each hyperparameter has for the whole tree."""
+        decays = hyper_fields(self, "decay")
+        values = {
+            name: (scope.scalar_decay if name in decays else scope.scalar)(value, name)
+            for name, value in hyper_fields(self).items()
+        }
+        return in_precision(self._with(**values), dtype)
+
+    @property
+    def _inner(self) -> dict[str, Link]:
+        """The transformations among the fields, in the order of `parts`."""
+        return {k: x for k in self._leaf_fields if isinstance(x := getattr(self, k), Link)}
 
     def _calls(
-        self, grads: Leaves, views: dict[str, View], node: Node, scope: Scope
+        self, grads: Leaves, views: dict[str, View], shared: Any, node: Node, scope: Scope
     ) -> Iterator[tuple[int, tuple[Self, Array, Leaf]]]:
         params = scope.require_params(self.name) if self.needs_params else {}
         extra = {name: scope.extra[name] for name in self.extra_args}
-        steps = scope.steps
+        summary, handed = node.note or _Note(None, {})
+        routed = zip(self._inner.items(), node.parts, self.scopes(scope), strict=True)
+        outputs = {k: part.emit(grads, inner, its) for (k, part), inner, its in routed}
+        grads = {i: g for i, g in grads.items() if all(i in output for output in outputs.values())}
+        reshaped, steps = any(slot.like for slot in self.slots().values()), scope.steps
         for i, rule in self._bind(grads, scope).items():
-            slots = {k: check_stored(view[i], grads[i], i, scope) for k, view in views.items()}
-            leaf = Leaf(slots, params.get(i), node.note, extra, steps[i])
-            yield i, (rule, grads[i], leaf)
+            g = grads[i]
+            wanted = one_leaf.start.eval_shape(rule, g) if reshaped else dict.fromkeys(views, g)
+            slots = {
+                k: None if wanted[k] is None else check_stored(view[i], wanted[k], i, scope)
+                for k, view in views.items()
+            }
+            others = shared | handed.get(i, {}) | {k: output[i] for k, output in outputs.items()}
+            yield i, (rule, g, Leaf(slots, others, params.get(i), summary, extra, steps[i]))
 
 
-# The functions of one leaf are jitted, so that leaves of one shape are traced once.
-
-
-def _in_precision(rule: Rule, dtype: DTypeLike) -> Rule:
-    to_real: Callable[[Array], Array] = functools.partial(cast, dtype=real_dtype(dtype))
-    return rule._with(**jax.tree.map(to_real, hyper_fields(rule)))
-
-
-def _opened(leaf: Leaf, g: Array, fresh: bool = False) -> Leaf:
-    def opened(x: Array) -> Array:
-        x = reread(x) if fresh else x
-        return cast(x, storage_dtype(x.dtype, real_dtype(g.dtype)))
-
-    slots, param = jax.tree.map(opened, (leaf.slots, leaf.param))
-    return dataclasses.replace(leaf, slots=slots, param=param)
-
-
-def _checked(result: Array, g: Array, rule: Rule, what: str) -> Array:
-    if jnp.shape(result) != g.shape:
-        raise ValueError(f"{rule.name}: {what} has shape {jnp.shape(result)}, not {g.shape}.")
-    return result
-
-
-@jax.jit
-def _start(rule: Rule, param: Array) -> dict[str, Array]:
-    working = working_dtype(param.dtype)
-
-    def first(slot: Slot) -> Array:
-        value = slot.initial(widen(param)) if callable(slot.initial) else slot.initial
-        dtype = storage_dtype(real_dtype(working) if slot.real else working, slot.dtype)
-        return fill_like(param, value, dtype)
-
-    return {name: first(slot) for name, slot in _in_precision(rule, working).slots().items()}
-
-
-@jax.jit
-def _accumulate(rule: Rule, g: Array, leaf: Leaf) -> dict[str, Array]:
-    g = widen(g)
-    new = _in_precision(rule, g.dtype).accumulate(g, _opened(leaf, g))
-    if sorted(new) != sorted(leaf.slots):
-        raise ValueError(f"{rule.name}: accumulate returned {list(new)}, not {list(leaf.slots)}.")
-    for name, old in leaf.slots.items():
-        if jnp.iscomplexobj(new[name]) and not jnp.iscomplexobj(old):
-            raise ValueError(f"{rule.name}: a complex value cannot go in the real slot {name!r}.")
-    return {k: cast(_checked(new[k], g, rule, k), old.dtype) for k, old in leaf.slots.items()}
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _direction(rule: Rule, g: Array, leaf: Leaf, final: bool) -> Array:
-    g = widen(g)
-    result = _in_precision(rule, g.dtype).direction(g, _opened(leaf, g, fresh=final))
-    return cast(_checked(result, g, rule, "the direction"), g.dtype)
+def _widest(leaves: Leaves) -> np.dtype:
+    return np.result_type(
+        np.float32, *(real_dtype(working_dtype(x.dtype)) for x in leaves.values())
+    )

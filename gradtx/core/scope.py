@@ -11,7 +11,7 @@ from gradtx.core.hyper import Decay, Hyper, as_decay, is_setting, map_settings, 
 from gradtx.core.labels import Labels
 from gradtx.core.layout import Layout, View
 from gradtx.core.vectors import Spread, pick
-from gradtx.numerics import increment
+from gradtx.numerics import increment, widen
 
 Leaves = dict[int, Array]
 """Arrays by their position in the layout. A leaf that takes no part in the step is absent."""
@@ -31,6 +31,8 @@ class Scope:
     leaf_steps: Spread | None = None
     """Step numbers that differ from leaf to leaf."""
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    claimed: frozenset[str] = frozenset()
+    """The names in `extra` that some link asks for by name."""
     dtypes: Mapping[int, tuple[np.dtype, np.dtype]] = dataclasses.field(default_factory=dict)
     """The types that each gradient and its parameter came in."""
     final: bool = False
@@ -57,6 +59,24 @@ class Scope:
         if self.params is None:
             raise self.error(f"{user} needs the params. Call update(grads, state, params).")
         return self.select(self.params)
+
+    def tree(self, leaves: Leaves) -> Any:
+        """Leaves as a user's function gets them: in the params' containers, and widened."""
+        return self.layout.build({i: widen(leaf) for i, leaf in leaves.items()})
+
+    def own_params(self) -> Any:
+        """The members' params as such a tree, if there are params."""
+        return None if self.params is None else self.tree(self.select(self.params))
+
+    def params_with(self, changed: Leaves) -> Any:
+        """All the params as the user gave them, with new values for some."""
+        given = dict(enumerate(self.layout.leaves))
+        return self.layout.build(given | {i: x.astype(given[i].dtype) for i, x in changed.items()})
+
+    def leaves(self, tree: Any, positions: Iterable[int], what: str) -> Leaves:
+        """Some leaves of a params-shaped tree from a user's function, unless they are `None`."""
+        view = self.layout.view(tree, f"{self.name}: {what}")
+        return {i: view[i] for i in positions if view[i] is not None}
 
     def labels(self, labels: Labels, what: str) -> dict[int, Hashable]:
         """Each member's label. Routing asks many times, so answers are kept for the call."""
@@ -124,6 +144,12 @@ class Scope:
         if getattr(value, "shape", None) != ():
             raise self.error(f"{what} holds for the whole tree, so it must be a single number.")
         return value
+
+    def scalar_decay(self, value: Hyper, what: str) -> Decay:
+        """Like `scalar`, for a decay."""
+        decay = map_settings(as_decay, value_at(value, self.count))
+        self.scalar(map_settings(lambda x: x.rate, decay), what)
+        return decay.at_step(increment(self.count))
 
 
 def _broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:

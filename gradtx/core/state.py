@@ -28,10 +28,15 @@ class State(NamedTuple):
         return self.links[key] if isinstance(key, str) else tuple.__getitem__(self, key)
 
     def __getattr__(self, name: str) -> Any:
-        found = [] if name.startswith("_") else list(_search(self.links, name))
+        found = [] if name.startswith("_") else find(self, name)
         if len(found) != 1:
             raise AttributeError(f"{len(found)} links store {name!r}. Look in state.links.")
         return found[0]
+
+
+def find(state: State, name: str) -> list[Any]:
+    """Every entry or slot of this name, however it is nested."""
+    return list(_search(state.links, name))
 
 
 def _search(entries: Any, name: str) -> Iterator[Any]:

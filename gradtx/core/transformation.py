@@ -13,9 +13,9 @@ from gradtx.core.constants import hide_constants
 from gradtx.core.functions import call_functions, has_functions
 from gradtx.core.link import Link, Node, Role
 from gradtx.core.module import static
+from gradtx.core.paired import is_pair, paired_update
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.state import State, as_state, unpack
-from gradtx.numerics import widen
 from gradtx.tree import PyTree
 
 
@@ -35,7 +35,7 @@ class GradientTransformation(Link):
 
     def init(self, params: PyTree) -> State:
         """The state before the first update."""
-        tx = self._prepared
+        tx, params = self._prepared, params.fast if self._is_paired(params) else params
         if self._has_functions:
             tx = call_functions(tx, None, jnp.zeros((), jnp.int32))
         return driver.init(tx, hide_constants(params))
@@ -45,6 +45,8 @@ class GradientTransformation(Link):
     ) -> tuple[PyTree, State]:
         """Turns gradients into updates, and returns them with the next state."""
         state = as_state(state, self.name)
+        if self._is_paired(params):
+            return paired_update(self.update, updates, state, params, extra)
         fixed = params is None or isinstance(state.count, jax.core.Tracer)
         tx = self._prepared_fixed if fixed else self._prepared
         if self._has_functions:
@@ -56,6 +58,9 @@ class GradientTransformation(Link):
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.init, self.update))
+
+    def _is_paired(self, params: PyTree) -> bool:
+        return is_pair(params) and any(link.name == "lookahead" for link in self.walk())
 
     @cached_property
     def _has_functions(self) -> bool:
@@ -100,11 +105,11 @@ class Foreign(GradientTransformation):
         return keyword in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
 
     def start(self, scope: Scope) -> Any:
-        state = self.init_fn(self._params(scope))
+        state = self.init_fn(scope.own_params())
         return None if _is_empty(state) else state
 
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        tree, params = scope.layout.build(jax.tree.map(widen, grads)), self._params(scope)
+        tree, params = scope.tree(grads), scope.own_params()
         state = self.init_fn(tree) if node.own is None else node.own
         if node.own is None and not _is_empty(state):
             raise scope.error(
@@ -121,17 +126,11 @@ class Foreign(GradientTransformation):
                     "which is frozen, masked or without a gradient. Not every link can take that."
                 )
             raise
-        view = scope.layout.view(updates, f"{scope.name}: the update from {self.name}")
-        result = {i: view[i] for i in grads if view[i] is not None}
+        result = scope.leaves(updates, grads, f"the update from {self.name}")
         return Node(None if node.own is None else state, note=result)
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
         return node.note
-
-    def _params(self, scope: Scope) -> PyTree:
-        if scope.params is None:
-            return None
-        return scope.layout.build({i: widen(p) for i, p in scope.select(scope.params).items()})
 
 
 def _is_empty(state: PyTree) -> bool:

@@ -7,16 +7,17 @@ from gradtx.combinators.chain import chain
 from gradtx.combinators.complex import split_real_and_imaginary
 from gradtx.combinators.counts import count_per_leaf
 from gradtx.core.hyper import Hyper
-from gradtx.core.module import FieldError
 from gradtx.core.transformation import GradientTransformation
-from gradtx.optimizers.recipe import Links
+from gradtx.optimizers.recipe import Links, beta_aliases, pair
 from gradtx.rules.adam import scale_by_adam, scale_by_amsgrad
 from gradtx.rules.decay import NonNegativeDecay
 from gradtx.rules.momentum import trace
 from gradtx.rules.scaling import ScaleByLearningRate, negate
 
 LR = "scale_by_learning_rate.learning_rate"
-BETAS = {f"betas[{i}]": f"scale_by_adam.b{i + 1} scale_by_amsgrad.b{i + 1}" for i in (0, 1)}
+BETAS = beta_aliases(
+    "scale_by_adam", "scale_by_amsgrad", "scale_by_adamax", "scale_by_nadam", "scale_by_radam"
+)
 
 
 def step(
@@ -48,9 +49,7 @@ def momentum_direction(
 def adam_direction(
     betas: Sequence[Hyper], eps: Hyper, amsgrad: bool, **placement: Any
 ) -> GradientTransformation:
-    if not hasattr(betas, "__len__") or len(betas) != 2:
-        raise FieldError("adam", "betas", f"must be a pair, got {betas!r}.")
-    b1, b2 = betas
+    b1, b2 = pair(betas, "betas")
     if amsgrad:
         return elementwise(scale_by_amsgrad(b1, b2, eps, max_before_debias=True, **placement))
     return elementwise(scale_by_adam(b1, b2, eps, **placement))

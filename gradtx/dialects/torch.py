@@ -12,8 +12,10 @@ import numpy as np
 
 from gradtx.combinators.chain import chain
 from gradtx.combinators.complex import split_real_and_imaginary
+from gradtx.combinators.counts import count_per_leaf
 from gradtx.core.hyper import Hyper
 from gradtx.core.module import FieldError
+from gradtx.dialects import lr_scheduler
 from gradtx.dialects._torch_family import (
     BETAS,
     LR,
@@ -22,12 +24,30 @@ from gradtx.dialects._torch_family import (
     momentum_direction,
     step,
 )
-from gradtx.optimizers.recipe import Links, recipe
+from gradtx.optimizers.recipe import Links, pair, recipe
+from gradtx.rules.adam import scale_by_nadam, scale_by_radam
+from gradtx.rules.adam_variants import scale_by_adamax
+from gradtx.rules.decay import NonNegativeDecay
 from gradtx.rules.moments import scale_by_adadelta, scale_by_rms, scale_by_rss, scale_by_stddev
 from gradtx.rules.momentum import trace
-from gradtx.rules.scaling import scale_by_inverse_time
+from gradtx.rules.parameters import averaged_sgd_step
+from gradtx.rules.scaling import descend, negate, scale_by_inverse_time
+from gradtx.rules.signs import scale_by_rprop
 
-__all__ = ["adadelta", "adagrad", "adam", "adamw", "rmsprop", "sgd"]
+__all__ = [
+    "adadelta",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "asgd",
+    "lr_scheduler",
+    "nadam",
+    "radam",
+    "rmsprop",
+    "rprop",
+    "sgd",
+]
 
 
 @recipe(lr=LR, momentum="trace.decay")
@@ -131,6 +151,99 @@ def adadelta(
     """`torch.optim.Adadelta`: the step is −lr·g·√(a + ε)/√(v + ε)."""
     _check_execution(execution)
     return step(split_real_and_imaginary(scale_by_adadelta(rho, eps)), lr, weight_decay, maximize)
+
+
+@recipe(lr=LR, **BETAS)
+def adamax(
+    lr: Hyper = 2e-3,
+    betas: Sequence[Hyper] = (0.9, 0.999),
+    eps: Hyper = 1e-8,
+    weight_decay: Hyper = 0.0,
+    *,
+    maximize: bool = False,
+    **execution: bool | None,
+) -> Links:
+    """`torch.optim.Adamax`: u ← max(β₂·u, |g| + ε), and the step is −lr·m̂/u."""
+    _check_execution(execution)
+    return step(
+        elementwise(scale_by_adamax(*pair(betas, "betas"), eps)), lr, weight_decay, maximize
+    )
+
+
+@recipe(lr=LR, **BETAS)
+def nadam(
+    lr: Hyper = 2e-3,
+    betas: Sequence[Hyper] = (0.9, 0.999),
+    eps: Hyper = 1e-8,
+    weight_decay: Hyper = 0.0,
+    momentum_decay: Hyper = 4e-3,
+    decoupled_weight_decay: bool = False,
+    *,
+    maximize: bool = False,
+    **execution: bool | None,
+) -> Links:
+    """`torch.optim.NAdam`, whose momentum rises as β₁·(1 − 0.96^(t·momentum_decay)/2)."""
+    _check_execution(execution)
+    scaling = scale_by_nadam(*pair(betas, "betas"), eps, momentum_decay=momentum_decay)
+    return step(elementwise(scaling), lr, weight_decay, maximize, decoupled_weight_decay)
+
+
+@recipe(lr=LR, **BETAS)
+def radam(
+    lr: Hyper = 1e-3,
+    betas: Sequence[Hyper] = (0.9, 0.999),
+    eps: Hyper = 1e-8,
+    weight_decay: Hyper = 0.0,
+    decoupled_weight_decay: bool = False,
+    *,
+    maximize: bool = False,
+    **execution: bool | None,
+) -> Links:
+    """`torch.optim.RAdam`, which adds ε to √v before the bias correction."""
+    _check_execution(execution)
+    scaling = scale_by_radam(*pair(betas, "betas"), eps, eps_before_debias=True)
+    return step(elementwise(scaling), lr, weight_decay, maximize, decoupled_weight_decay)
+
+
+_RPROP_FIELDS = {
+    "lr": "learning_rate",
+    "etas[0]": "eta_minus",
+    "etas[1]": "eta_plus",
+    "step_sizes[0]": "min_step_size",
+    "step_sizes[1]": "max_step_size",
+}
+
+
+@recipe(**{name: f"scale_by_rprop.{field}" for name, field in _RPROP_FIELDS.items()})
+def rprop(
+    lr: Hyper = 1e-2,
+    etas: Sequence[Hyper] = (0.5, 1.2),
+    step_sizes: Sequence[Hyper] = (1e-6, 50),
+    *,
+    maximize: bool = False,
+    **execution: bool | None,
+) -> Links:
+    """`torch.optim.Rprop`. It reads the rate only at a leaf's first gradient."""
+    _check_execution(execution)
+    steps = scale_by_rprop(lr, *pair(etas, "etas"), *pair(step_sizes, "step_sizes"), delayed=False)
+    return [negate() if maximize else None, elementwise(steps), descend()]
+
+
+@recipe()
+def asgd(
+    lr: Hyper = 1e-2,
+    lambd: Hyper = 1e-4,
+    alpha: Hyper = 0.75,
+    t0: Hyper = 1e6,
+    weight_decay: Hyper = 0.0,
+    *,
+    maximize: bool = False,
+    **execution: bool | None,
+) -> Links:
+    """`torch.optim.ASGD`. `state.ax` is the mean of the params since step `t0`."""
+    _check_execution(execution)
+    steps = count_per_leaf(averaged_sgd_step(lr, lambd, alpha, t0))
+    return [negate() if maximize else None, NonNegativeDecay(weight_decay), steps]
 
 
 def _check_execution(options: dict[str, bool | None]) -> None:

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx.core.hyper import Range
-from gradtx.meta.inputs import as_loss, strongly_typed, whole_number
+from gradtx.meta.inputs import RUN_OPTIONS, as_loss, check_options, strongly_typed, whole_number
 from gradtx.meta.problem import Problem, Unrolled
 from gradtx.meta.step import Carry
 from gradtx.meta.sweep import Run, scan
+from gradtx.meta.unconstrained import Learnable
 from gradtx.tree import PyTree, flatten
 
 
@@ -69,7 +70,7 @@ def persistent_es(
 
     Args:
         loss_fn, batches: As for `unroll`, for this window.
-        tx: All its leaves are perturbed, so it is usually the result of `learnable`.
+        tx: The result of `learnable`, which no perturbation can make invalid.
         params: Where the runs start if there are no `particles`.
         particles: Those of the previous window's estimate.
         **options: `steps`, `state`, `key`, `has_aux` and `model_state` as for `unroll`, and these.
@@ -90,17 +91,20 @@ def _estimate(
     batches: PyTree,
     particles: Particles | None,
     *,
-    noise_key: Array,
+    noise_key: Array | None = None,
     sigma: Any = 0.1,
     pairs: int | None = None,
     pairs_at_once: int | None = None,
     outer_loss: Callable[[Unrolled], Array] = lambda result: result.losses.sum(),
     **problem_options: Any,
 ) -> Estimate:
+    check_options(name, problem_options, RUN_OPTIONS)
+    if not isinstance(tx, Learnable):
+        raise TypeError(f'{name}: say what to perturb, as in meta.learnable(tx, "learning_rate").')
+    if noise_key is None:
+        raise TypeError(f"{name}: pass a PRNG key for the perturbations as noise_key.")
     problem = Problem(name, loss_fn, tx, params, batches, **problem_options)
     leaves, treedef = flatten(tx)
-    if not leaves or any(map(callable, leaves)):
-        raise TypeError(f"{name}: tx has no numbers to perturb. Use an optimizer of gradtx's.")
     try:
         Range(at_least=math.ulp(0)).check(sigma)
     except ValueError:

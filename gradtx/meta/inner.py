@@ -1,12 +1,12 @@
 """The inner optimizer, whichever library it comes from."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
+from gradtx.combinators.guards import apply_if_finite
 from gradtx.core.layout import Layout
 from gradtx.core.reach import Reach, reach
 from gradtx.core.scope import Leaves, Scope
@@ -14,7 +14,6 @@ from gradtx.core.state import as_state
 from gradtx.core.transformation import Foreign, as_transformation
 from gradtx.meta.inputs import is_trainable
 from gradtx.meta.unconstrained import Learnable
-from gradtx.rules.scaling import conjugate
 from gradtx.tree import PyTree
 
 
@@ -32,20 +31,29 @@ class InnerOptimizer:
         return reach(self.tx, Scope(self.tx.name, Layout(params), frozenset(floats), floats, count))
 
     def takes(self, keyword: str) -> bool:
-        return any(link.takes(keyword) for link in self.tx.walk())
+        """A link that takes anything, as optax's may, is given only what a line search needs."""
+        return any(
+            link.takes(keyword) and (keyword in ("value", "grad", "value_fn") or not link.takes(""))
+            for link in self.tx.walk()
+        )
 
     def start(self, params: PyTree, state: Any) -> Any:
         if isinstance(self.tx, Foreign):
             return self.tx.init_fn(_floats_of(params)) if state is None else state
         return self.tx.init(params) if state is None else as_state(state, self.tx.name)
 
+    @property
+    def skips_nans(self) -> bool:
+        return any(
+            isinstance(link, apply_if_finite) or getattr(link, "should_skip_update_fn", None)
+            for link in self.tx.walk()
+        )
+
     def update(
-        self, grads: PyTree, state: Any, params: PyTree, loss: Array, loss_of: Callable[..., Array]
+        self, grads: PyTree, state: Any, params: PyTree, offered: Mapping[str, Any]
     ) -> tuple[PyTree, Any]:
-        if not any(isinstance(link, conjugate) for link in self.tx.walk()):
-            grads = jax.tree.map(jnp.conj, grads)
-        known = {"value": loss, "grad": grads, "value_fn": loss_of}
-        extra = {k: v for k, v in known.items() if self.takes(k)}
+        """`offered` holds the keyword arguments that a link may ask for."""
+        extra = {name: value for name, value in offered.items() if self.takes(name)}
         if isinstance(self.tx, Foreign):
             return self.tx.update_fn(grads, state, _floats_of(params), **extra)
         return self.tx.update(grads, state, params, **extra)

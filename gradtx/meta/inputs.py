@@ -1,6 +1,7 @@
 """Checks on what users hand to `meta`, and on what their loss functions return."""
 
 import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +22,15 @@ def whole_number(value: Any, what: str, at_least: int = 0) -> int:
     if number < at_least:
         raise ValueError(f"{what} must be at least {at_least}, got {number}.")
     return number
+
+
+RUN_OPTIONS = "steps", "state", "key", "has_aux", "model_state"
+
+
+def check_options(name: str, options: Iterable[str], known: Sequence[str]) -> None:
+    for option in options:
+        if option not in known:
+            raise TypeError(f"{name}: there is no option {option!r}. Others are {list(known)}.")
 
 
 def count_steps(name: str, batches: PyTree, steps: Any) -> int:

@@ -1,24 +1,46 @@
 """Derivatives of a minimum, from the condition that its gradient is zero."""
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from gradtx.core.layout import Layout
-from gradtx.meta.inputs import as_loss, is_trainable, strongly_typed
+from gradtx.meta.inputs import as_loss, check_options, is_trainable, strongly_typed
 from gradtx.meta.problem import Problem, Unrolled
+from gradtx.meta.runtime import require
 from gradtx.meta.solvers import Matvec, Solver, conjugate_gradient
 from gradtx.meta.step import Arrays
-from gradtx.meta.sweep import Run, scan
+from gradtx.meta.sweep import Run, untracked_scan
 from gradtx.meta.traced import trace
 from gradtx.numerics import safe_divide, widen
 from gradtx.rules.decay import add_decayed_weights
 from gradtx.tree import PyTree, global_norm, vdot
+
+_NOT_CONVERGED = (
+    "An implicit gradient's linear solve did not converge: its relative residual is {found:.3g}, "
+    "and the tolerance is {limit:g}. Give the solver more steps, add damping if the Hessian is "
+    "not positive definite, or raise the tolerance to accept an approximation."
+)
+_NO_MINIMUM = (
+    "An implicit gradient needs a minimum, but the Newton step that remains is {found:.3g} "
+    "times the params' norm, and max_distance is {limit:g}. Train for longer, use unroll, or raise "
+    "max_distance to accept an approximation."
+)
+_CURVATURE = (
+    "An implicit gradient needs a minimum, but the loss curves downwards here. Train for longer, "
+    "or add damping."
+)
+_WEIGHT_DECAY = (
+    "implicit: weight decay in tx leads to a point that is no minimum of the loss. Set it to 0, "
+    "and add a penalty to loss_fn."
+)
+_OPTIONS = "solver", "damping", "tolerance", "max_distance"
+_SMALLEST_SCALE = 1e-3
 
 
 def implicit(
@@ -48,15 +70,16 @@ def implicit(
     >>> round(float(jax.grad(fitted)(1.0)), 4)
     -0.25
     """
+    check_options("implicit", options, _OPTIONS)
     problem = Problem("implicit", loss_fn, tx, params, batches, steps, state, key, has_aux)
-    for link, leaves in problem.links:
-        if isinstance(link, add_decayed_weights) and leaves and link != _without_decay(link):
-            raise ValueError(
-                "implicit: weight decay in tx leads to a point that is no minimum of the loss. "
-                "Set it to 0, and add a penalty to loss_fn."
-            )
     run = Run(problem.step, problem.start, problem.data)
-    end, reports = scan(lax.stop_gradient(run), problem.steps)
+    end, reports = untracked_scan(run, problem.steps)
+    decays = [
+        link for link, leaves in problem.links if isinstance(link, add_decayed_weights) and leaves
+    ]
+    if decays:
+        decay = global_norm(lax.stop_gradient(decays))
+        end = end._replace(params=require(end.params, decay, 0, _WEIGHT_DECAY))
 
     def mean_loss(params: Arrays) -> Array:
         def at(step: tuple[Array, Arrays]) -> Array:
@@ -71,15 +94,11 @@ def implicit(
     return problem.result(end._replace(params=solution), reports)
 
 
-def _without_decay(link: add_decayed_weights) -> add_decayed_weights:
-    return jax.tree.map(lambda x: np.zeros(np.shape(x)), link)
-
-
 def at_minimum(loss: Callable[[PyTree], Array], params: PyTree, **options: Any) -> PyTree:
     """`params`, with the derivatives of a minimum of `loss` by whatever `loss` closes over.
 
     It raises an error if `params` is far from a minimum, or if a solve for a derivative does not
-    converge. Under `jit` that is a `JaxRuntimeError`, raised when the result is computed.
+    converge. That is a `JaxRuntimeError`, whose last line has the cause.
 
     Args:
         loss: A function of the params alone.
@@ -87,10 +106,12 @@ def at_minimum(loss: Callable[[PyTree], Array], params: PyTree, **options: Any) 
         **options: Any of these.
             `solver`: `conjugate_gradient()`, `neumann()`, or a function `(matvec, b) -> x`.
             `damping`: Added to the Hessian's diagonal, for one that is singular. Default 0.
-            `tolerance`: The largest residual of a solve, relative to b. Default 1e-3.
-            `max_distance`: How far the lowest point along the gradient may be, relative to the
-            params' norm. Default 0.01. Either limit accepts anything finite at `math.inf`.
+            `tolerance`: The largest residual of a solve, relative to b. Default 1e-3, and more
+            for 16-bit params.
+            `max_distance`: The longest Newton step that may remain, relative to the params' norm.
+            Default 0.01. Either limit accepts anything finite at `math.inf`.
     """
+    check_options("at_minimum", options, _OPTIONS)
     layout = Layout(params)
     floats = {i: strongly_typed(x) for i, x in enumerate(layout.leaves) if is_trainable(x)}
 
@@ -111,9 +132,18 @@ def _minimum(
     *,
     solver: Solver = conjugate_gradient(),  # noqa: B008
     damping: Any = 0.0,
-    tolerance: float = 1e-3,
+    tolerance: float | None = None,
     max_distance: float = 1e-2,
 ) -> Arrays:
+    if isinstance(solver, type) or not callable(solver):
+        raise TypeError(
+            f"The solver must be like conjugate_gradient(), with brackets: got {solver}."
+        )
+    if tolerance is None:
+        tolerance = max(1e-3, *(4 * float(jnp.finfo(p.dtype).eps) for p in point))
+    if not all(isinstance(limit, numbers.Real) for limit in (tolerance, max_distance)):
+        raise TypeError("tolerance and max_distance must be Python numbers.")
+
     def from_real(reals: Arrays) -> Arrays:
         return [
             (lax.complex(x[0], x[1]) if jnp.iscomplexobj(p) else x).astype(p.dtype)
@@ -123,56 +153,44 @@ def _minimum(
     reals = [jnp.stack([p.real, p.imag]) if jnp.iscomplexobj(p) else widen(p) for p in point]
     objective = trace(lambda reals: loss(from_real(reals)), reals)
 
+    if any(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves((objective, reals))):
+        raise TypeError(
+            "JAX's linear solvers, and so implicit gradients, cannot take values that vary inside "
+            "shard_map. Use vmap under a sharded jit, or pmap."
+        )
+
     def gradient(x: Arrays) -> Arrays:
         # The damping is that of a penalty on the distance from the point, which is 0 there.
         return [
             g + damping * (a - b) for g, a, b in zip(jax.grad(objective)(x), x, reals, strict=True)
         ]
 
-    def solve(matvec: Matvec, b: Arrays) -> Arrays:
+    def attempt(matvec: Matvec, b: Arrays) -> tuple[Arrays, Array]:
+        """The solver's answer, and its relative residual."""
         # Solvers square b, which may underflow, and some divide by its norm.
         size = global_norm(b)
         unit = [safe_divide(x, size).astype(x.dtype) for x in b]
         found = [jnp.where(size == 0, 0, x) for x in solver(matvec, unit)]
         residual = global_norm(jax.tree.map(jnp.subtract, matvec(found), unit))
-        found = _unless(found, residual, tolerance, _NOT_CONVERGED)
-        return [x * size.astype(x.dtype) for x in found]
+        return [x * size.astype(x.dtype) for x in found], residual
+
+    def solve(matvec: Matvec, b: Arrays) -> Arrays:
+        found, residual = attempt(matvec, b)
+        found = require(found, residual, tolerance, _NOT_CONVERGED)
+        return require(
+            found, -jnp.sign(vdot(b, found)), 0 if tolerance < math.inf else 1, _CURVATURE
+        )
 
     def tangent_solve(matvec: Matvec, b: Arrays) -> Arrays:
         symmetric = not objective.has_foreign_derivatives
         return lax.custom_linear_solve(matvec, b, solve, solve, symmetric=symmetric)
 
     def check(gradient: Matvec, x: Arrays) -> Arrays:
-        g, product = jax.linearize(gradient, x)
-        steepness = global_norm(g)
-        downhill = [safe_divide(x, steepness).astype(x.dtype) for x in g]
-        distance = steepness / abs(vdot(downhill, product(downhill)))
-        scale = jnp.maximum(global_norm(x), global_norm(start))
-        return _unless(x, jnp.where(steepness == 0, 0, distance / scale), max_distance, _NO_MINIMUM)
+        def product(v: Arrays) -> Arrays:
+            return jax.jvp(gradient, (x,), (v,))[1]
+
+        remaining = attempt(product, gradient(x))[0] if max_distance < math.inf else gradient(x)
+        scale = jnp.maximum(jnp.maximum(global_norm(x), global_norm(start)), _SMALLEST_SCALE)
+        return require(x, global_norm(remaining) / scale, max_distance, _NO_MINIMUM)
 
     return from_real(lax.custom_root(gradient, reals, check, tangent_solve))
-
-
-_NOT_CONVERGED = (
-    "An implicit gradient's linear solve did not converge: its relative residual is {found:.3g}, "
-    "and the tolerance is {limit:g}. Give the solver more steps, add damping if the Hessian is "
-    "not positive definite, or raise the tolerance to accept an approximation."
-)
-_NO_MINIMUM = (
-    "An implicit gradient needs a minimum, but the loss still falls for a distance of {found:.3g} "
-    "times the params' norm, and max_distance is {limit:g}. Train for longer, use unroll, or raise "
-    "max_distance to accept an approximation."
-)
-
-
-def _unless(result: Arrays, found: Array, limit: float, problem: str) -> Arrays:
-    """`result`, which cannot be computed without the check that `found` is within `limit`."""
-
-    def check(found: np.ndarray) -> np.ndarray:
-        if not (math.isfinite(worst := float(np.max(found, initial=0))) and worst <= limit):
-            raise FloatingPointError(problem.format(found=worst, limit=limit))
-        return np.ones(found.shape, bool)
-
-    flag = jax.ShapeDtypeStruct((), bool)
-    passed = jax.pure_callback(check, flag, found, vmap_method="expand_dims")
-    return [jnp.where(passed, x, jnp.nan) for x in result]

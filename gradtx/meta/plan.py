@@ -13,6 +13,7 @@ import numpy as np
 _FEWEST_SLOTS = 8
 _MOST_REPEATS = 3
 _ACTIVATION_MULTIPLE = 12
+_BYTES_A_STEP = 32  # for the plan itself and the losses
 
 
 class Footprint(NamedTuple):
@@ -34,7 +35,14 @@ class Plan(NamedTuple):
     """For each step, the range of the moves that come before its reverse, and then its slot."""
 
 
-def default_slots(steps: int, footprint: Footprint) -> int:
+def count_slots(steps: int, footprint: Footprint, budget: float | None) -> int:
+    """How many checkpoints to keep."""
+    if budget is None:
+        return _default_slots(steps, footprint)
+    return _slots_within(budget, steps, footprint)
+
+
+def _default_slots(steps: int, footprint: Footprint) -> int:
     """Enough slots that no step runs more than three times, which takes ∛(6·steps) of them.
 
     Where checkpoints are small beside the activations, more of them are cheap and save replays.
@@ -44,7 +52,8 @@ def default_slots(steps: int, footprint: Footprint) -> int:
     return min(steps, max(_FEWEST_SLOTS, needed, cheap))
 
 
-def slots_within(budget: float, steps: int, footprint: Footprint) -> int:
+def _slots_within(budget: float, steps: int, footprint: Footprint) -> int:
+    footprint = footprint._replace(working=footprint.working + _BYTES_A_STEP * steps)
     least = footprint.working + min(steps, 2) * footprint.checkpoint
     if not budget >= least:
         raise ValueError(

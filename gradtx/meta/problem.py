@@ -16,6 +16,7 @@ from gradtx.meta.inner import InnerOptimizer
 from gradtx.meta.inputs import as_loss, count_steps, is_trainable, strongly_typed
 from gradtx.meta.step import Arrays, Carry, Reading, Report, Step
 from gradtx.meta.traced import Traced, on_mesh, trace
+from gradtx.rules.scaling import conjugate
 from gradtx.tree import PyTree, flatten
 
 
@@ -60,6 +61,7 @@ class Problem:
         self.links = optimizer.reach(self.layout.tree, floats)
         # Frozen leaves stay out of the loop, where each checkpoint would hold a copy of them.
         self.moving = sorted(floats.keys() - unread(self.links))
+        self._conjugated = {i for link, at in self.links if isinstance(link, conjugate) for i in at}
         self.state = optimizer.start(self.layout.tree, self.state)
 
         state, model_state = (
@@ -98,11 +100,20 @@ class Problem:
             leaves = Layout(params).leaves
             return self._loss(carry._replace(params=[leaves[i] for i in self.moving]), batch)[0]
 
-        params = self.whole(carry.params)
-        grads = self.layout.build(dict(zip(self.moving, reading.grads, strict=True)))
-        state = _shaped_like(self.state, carry.state)
+        def tree_of(grads: Arrays, uphill: bool = True) -> PyTree:
+            paired = zip(self.moving, grads, strict=True)
+            turned = {i: g.conj() if uphill and i not in self._conjugated else g for i, g in paired}
+            return self.layout.build(turned)
+
+        def grad_of(params: PyTree, _: int) -> PyTree:
+            moving = [Layout(params).leaves[i] for i in self.moving]
+            return tree_of(jax.grad(lambda moving: loss_of(self.whole(moving)))(moving))
+
+        offered = {"value": reading.loss, "grad": tree_of(reading.grads, uphill=False)}
+        offered |= {"value_fn": loss_of, "obj_fn": loss_of, "grad_fn": grad_of}
+        params, state = self.whole(carry.params), _shaped_like(self.state, carry.state)
         optimizer = InnerOptimizer(tx, self.name)
-        updates, state = optimizer.update(grads, state, params, reading.loss, loss_of)
+        updates, state = optimizer.update(tree_of(reading.grads), state, params, offered)
         leaves = Layout(apply_updates(params, updates)).leaves
         state = _no_narrower(carry.state, jax.tree.leaves(state))
         return Carry([leaves[i] for i in self.moving], state, reading.model_state, carry.index + 1)
@@ -145,16 +156,17 @@ class Problem:
         step = self._traced(trace(self._loss, carry, self.batch), self.tx, carry)
         # In `shard_map`, a device with a loss of its own trains params of its own.
         self._axes = axes = step.loss.result_types[0].manual_axis_type.varying
-        widened = jax.tree.map(lambda x, t: _widened(x, t, axes), carry, step.update.result_types)
+        kinds = step.update.result_types._replace(model_state=step.loss.result_types[1][0])
+        widened = jax.tree.map(lambda x, kind: _widened(x, kind, axes), carry, kinds)
         if jax.tree.map(jax.typeof, widened) == jax.tree.map(jax.typeof, carry):
             return carry, step
         return self._settled(widened)
 
     def _traced(self, loss: Traced, tx: Any, carry: Carry) -> Step:
-        value, (model_state, _) = jax.tree.map(ad.zeros_like_aval, loss.result_types)
-        example = carry, Reading(carry.params, value, model_state), self.batch
-        update = trace(lambda *args: self._update(tx, *args), *example)
-        return Step(loss, update, InnerOptimizer(tx, self.name).takes("value"))
+        reading = Reading(carry.params, ad.zeros_like_aval(loss.result_types[0]), carry.model_state)
+        update = trace(lambda *args: self._update(tx, *args), carry, reading, self.batch)
+        optimizer = InnerOptimizer(tx, self.name)
+        return Step(loss, update, optimizer.takes("value"), optimizer.skips_nans)
 
 
 def _shaped_like(tree: PyTree, leaves: Arrays) -> PyTree:

@@ -21,25 +21,25 @@ from gradtx.tree import PyTree, flatten
 
 def with_pullback(
     function: Callable[[PyTree], PyTree],
-    recording: Callable[[PyTree], tuple[PyTree, PyTree]],
+    recording: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
     pullback: Callable[[PyTree, PyTree, PyTree, PyTree], PyTree],
 ) -> Callable[[PyTree], PyTree]:
     """`function` of one tree of arrays, with its own reverse pass. None may close over a tracer.
 
     Args:
         function: What is computed, and what forward mode differentiates.
-        recording: Returns the same result, and a record for the reverse pass.
+        recording: Takes `(point, wanted)`. Returns the result, and a record for the reverse pass.
         pullback: Takes `(point, record, wanted, cotangents)`, and acts like `partial.pull`.
     """
 
     def rule(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[PyTree, PyTree]:
         (point,) = primals
         given = jax.tree.map(lambda t: None if _is_zero(t) else t, tangents[0])
-        result, record = recording(point)
+        wanted = jax.tree.map(lambda _: True, given)
+        result, record = recording(point, wanted)
         known, known_shape = flatten((point, record))
         moving, moving_shape = flatten(given)
         outputs, output_shape = flatten(floats(result))
-        wanted = moving_shape.unflatten([True] * len(moving))
 
         def forward(known: list[Array], moving: list[Array]) -> list[Array]:
             point, _ = known_shape.unflatten(known)

@@ -3,13 +3,14 @@
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.interpreters.ad import zeros_like_aval
 
 from gradtx.core.module import Module, data, static
 from gradtx.meta.partial import add, floats, pull, zeros
 from gradtx.meta.traced import Traced
-from gradtx.tree import PyTree
+from gradtx.tree import PyTree, all_finite
 
 Arrays = list[Any]
 
@@ -44,6 +45,7 @@ class Step(Module):
     update: Traced = data()
     """`(carry, reading, batch) -> carry`"""
     update_reads_loss: bool = static()
+    update_skips_nans: bool = static()
     first_order: bool = static(False)
 
     def __call__(self, carry: Carry, batch: Arrays) -> tuple[Carry, Report]:
@@ -57,6 +59,20 @@ class Step(Module):
         grads = lax.stop_gradient(grads) if self.first_order else grads
         return Reading(grads, loss, model_state), Report(loss, aux)
 
+    def live_part(self, carry: Carry, of_end: Carry, of_reports: Report) -> Carry:
+        """The floats that can reach a cotangent. A zero for the others could meet an infinity."""
+        live = [c is not None for c in of_end.model_state]
+        offset = len(carry.params) + len(carry.state)
+        while True:
+            read = self.loss.reads((True, (live, [c is not None for c in of_reports.aux])))
+            wider = [a or b for a, b in zip(live, read[offset:], strict=False)]
+            if wider == live:
+                kept = [
+                    x if flag else None for x, flag in zip(carry.model_state, live, strict=True)
+                ]
+                return floats(carry._replace(model_state=kept))
+            live = wider
+
     def reverse(
         self, carry: Carry, reading: Reading, batch: Arrays, wanted: PyTree, cotangents: PyTree
     ) -> tuple[Self, Carry, Arrays]:
@@ -68,12 +84,16 @@ class Step(Module):
             (step, carry, batch), reading = arguments
             return step.update(carry, reading, batch)
 
-        read = floats(reading if self.update_reads_loss else reading._replace(loss=None))
+        loss = reading.loss if self.update_reads_loss else None
+        read = Reading(reading.grads, loss, of_carry.model_state)
         direct, of_reading = pull(update, (point, reading), (wanted, read), of_carry)
         if self.first_order or self.loss.has_foreign_derivatives:
             through_loss = pull(lambda p: p[0].read(*p[1:]), point, wanted, (of_reading, of_report))
         else:
             through_loss = _forward_over_reverse(point, wanted, of_reading, of_report)
+        if self.update_skips_nans:
+            finite = all_finite(reading.grads)
+            through_loss = jax.tree.map(lambda x: jnp.where(finite, x, 0), through_loss)
         return add(direct, through_loss)
 
 

@@ -6,8 +6,8 @@ import jax
 from jax import Array, lax
 from jax.interpreters import ad, partial_eval
 
-from gradtx.meta.partial import add, fill, floats, only, pull, zeros
-from gradtx.meta.plan import Footprint, Plan, make_plan
+from gradtx.meta.partial import add, fill, only, pull, zeros
+from gradtx.meta.plan import Footprint, Plan, count_slots, make_plan
 from gradtx.meta.pullback import with_pullback
 from gradtx.meta.step import Arrays, Carry, Reading, Report, Step
 from gradtx.meta.traced import new_result_bytes, size_in_bytes
@@ -30,18 +30,29 @@ def scan(run: Run, steps: int) -> tuple[Carry, Report]:
     return lax.scan(step, run.start, run.batches, steps)
 
 
-def checkpointed_scan(run: Run, steps: int, slots: int) -> tuple[Carry, Report]:
-    """`scan`, with a reverse pass that keeps `slots` checkpoints."""
+def untracked_scan(run: Run, steps: int) -> tuple[Carry, Report]:
+    """The first steps of a run, as constants. It slices no copy of their data."""
+    step, start, batches = lax.stop_gradient(run)
+    return lax.scan(lambda carry, _: step(carry, _at(batches, carry.index)), start, length=steps)
+
+
+def checkpointed_scan(run: Run, steps: int, budget: float | None) -> tuple[Carry, Report]:
+    """`scan`, with a reverse pass that follows a plan."""
     if not steps or _in_forward_mode(run):
         return scan(run, steps)
+    if budget is not None:
+        count_slots(steps, _footprint(run, None), budget)
 
-    def recording(run: Run) -> tuple[tuple[Carry, Report], Checkpoint]:
+    def recording(run: Run, wanted: Run) -> tuple[tuple[Carry, Report], Checkpoint]:
+        slots = count_slots(steps, _footprint(run, wanted), budget)
         return jax.jit(lambda run: _first_pass(run, make_plan(steps, slots), slots))(run)
 
     def pullback(run: Run, stack: Checkpoint, wanted: Run, cotangents: PyTree) -> Run:
         @jax.jit
         def sweep(given: PyTree) -> Run:
-            return _sweep(given[0], given[1], given[2], wanted, make_plan(steps, slots))
+            return _sweep(
+                given[0], given[1], given[2], wanted, make_plan(steps, len(stack[1].loss))
+            )
 
         def plain_sweep(given: PyTree) -> Run:
             return pull(lambda run: scan(run, steps), given[0], wanted, given[2])
@@ -49,7 +60,7 @@ def checkpointed_scan(run: Run, steps: int, slots: int) -> tuple[Carry, Report]:
         # The sweep's loops have no fixed length, so JAX cannot reverse them in their turn.
         reversible = with_pullback(
             sweep,
-            lambda given: (sweep(given), None),
+            lambda given, _: (sweep(given), None),
             lambda given, _, *parts: pull(plain_sweep, given, *parts),
         )
         return reversible((run, stack, cotangents))
@@ -64,14 +75,24 @@ def _in_forward_mode(run: Run) -> bool:
     return kinds == {ad.JVPTracer}
 
 
-def footprint(step: Step, carry: Carry, batch: Arrays) -> Footprint:
-    def backward_pass(step: Step, carry: Carry, batch: Arrays) -> Any:
-        return jax.vjp(lambda p: step.loss(carry._replace(params=p), batch)[0], carry.params)[1]
+def _footprint(run: Run, wanted: Run | None) -> Footprint:
+    extras = (None, None) if wanted is None else (wanted.step, wanted.batches)
 
-    checkpoint = size_in_bytes((carry, _blank_reading(step, carry)))
-    activations = new_result_bytes(backward_pass, step, carry, batch)
-    working = 3 * checkpoint + 4 * activations + 2 * step.loss.recomputed_bytes
-    return Footprint(checkpoint, activations, working)
+    def backward_pass(run: Run) -> Any:
+        given = run.step, [x[0] for x in run.batches]
+
+        def loss(params: Arrays, part: PyTree) -> Array:
+            step, batch = fill(part, given)
+            return step.loss(run.start._replace(params=params), batch)[0]
+
+        return jax.vjp(loss, run.start.params, only(given, extras))[1]
+
+    checkpoint = size_in_bytes((run.start, _blank_reading(run.step, run.start)))
+    activations = new_result_bytes(backward_pass, run)
+    working = 3 * checkpoint + 4 * activations + run.step.loss.passing_bytes
+    return Footprint(
+        checkpoint, activations, working + 3 * size_in_bytes(only(run.step, extras[0]))
+    )
 
 
 def _blank_reading(step: Step, carry: Carry) -> Reading:
@@ -103,7 +124,9 @@ def _first_pass(run: Run, plan: Plan, slots: int) -> tuple[tuple[Carry, Report],
 
 def _sweep(run: Run, stack: Checkpoint, cotangents: PyTree, wanted: Run, plan: Plan) -> Run:
     step, batches = run.step, run.batches
-    wanted_of_step = wanted.step, floats(run.start), wanted.batches
+    of_end, of_reports = cotangents
+    live = step.live_part(run.start, of_end, of_reports)
+    wanted_of_step = wanted.step, live, wanted.batches
 
     def replay(index: Array, checkpoint: Checkpoint) -> Checkpoint:
         carry = step.update(*checkpoint, _at(batches, index))
@@ -123,8 +146,7 @@ def _sweep(run: Run, stack: Checkpoint, cotangents: PyTree, wanted: Run, plan: P
         )
         return (add(total, of_step), of_carry, stack), of_batch
 
-    of_end, of_reports = cotangents
-    loop = zeros(only(step, wanted.step)), fill(of_end, zeros(floats(run.start))), stack
+    loop = zeros(only(step, wanted.step)), fill(of_end, zeros(live)), stack
     given = plan.reversals, batches, of_reports
     (of_step, of_start, _), of_batches = lax.scan(reverse, loop, given, reverse=True)
     return Run(of_step, only(of_start, wanted.start), of_batches)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax.extend import core
+from jax.interpreters import partial_eval
 
 from gradtx.core.module import Module, data, static
 from gradtx.tree import PyTree
@@ -32,19 +33,21 @@ class Traced(Module):
     @property
     def has_foreign_derivatives(self) -> bool:
         """Whether it has a derivative rule from outside JAX, which need not be a true one."""
-        return any(
-            not (function.debug_info.func_filename or "").startswith(_JAX_SOURCE)
-            for equation in _equations(self.jaxpr)
-            if equation.primitive.name.startswith(("custom_jvp", "custom_vjp"))
-            for function in equation.params.values()
-            if hasattr(function, "debug_info")
-        )
+        return any(map(_is_foreign, _equations(self.jaxpr)))
 
     @property
-    def recomputed_bytes(self) -> int:
-        """The size of all that its largest `jax.checkpoint` block computes."""
-        blocks = [e for e in _equations(self.jaxpr) if "prevent_cse" in e.params]
-        return max((_computed_bytes(block.params["jaxpr"]) for block in blocks), default=0)
+    def passing_bytes(self) -> int:
+        """An estimate of what it holds at once, besides what a backward pass would keep."""
+        equations = list(_equations(self.jaxpr))
+        largest = max((size_in_bytes([v.aval for v in e.outvars]) for e in equations), default=0)
+        blocks = [
+            _computed_bytes(e.params["jaxpr"]) for e in equations if "prevent_cse" in e.params
+        ]
+        return 3 * largest + 2 * max(blocks, default=0)
+
+    def reads(self, results: PyTree) -> list[bool]:
+        """Which leaves of the arguments the results depend on, given a flag for each result."""
+        return partial_eval.dce_jaxpr_consts(self.jaxpr, jax.tree.leaves(results))[2]
 
 
 def trace(function: Callable[..., PyTree], *args: PyTree) -> Traced:
@@ -62,7 +65,9 @@ def on_mesh(x: Any) -> Any:
 
 
 def size_in_bytes(tree: PyTree) -> int:
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+    # On a CPU, XLA may keep a float32 copy of a 16-bit array.
+    sizes = ((getattr(x, "shape", ()), x.dtype.itemsize) for x in jax.tree.leaves(tree))
+    return sum(math.prod(shape) * (6 if size == 2 else size) for shape, size in sizes)
 
 
 def new_result_bytes(function: Callable[..., PyTree], *args: PyTree) -> int:
@@ -77,6 +82,14 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):
             yield from _equations(inner)
+
+
+def _is_foreign(equation: Any) -> bool:
+    if not equation.primitive.name.startswith("custom_jvp"):
+        # JAX's own reverse rules wrap users' (`custom_gradient`) or bar forward mode (`odeint`).
+        return equation.primitive.name.startswith("custom_vjp")
+    functions = [x for x in equation.params.values() if hasattr(x, "debug_info")]
+    return not all((f.debug_info.func_filename or "").startswith(_JAX_SOURCE) for f in functions)
 
 
 def _computed_bytes(jaxpr: Any) -> int:

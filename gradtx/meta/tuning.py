@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from gradtx.core.apply import apply_updates
 from gradtx.core.hyper import Range
 from gradtx.core.transformation import as_transformation
-from gradtx.meta.inputs import as_loss
+from gradtx.meta.inputs import RUN_OPTIONS, as_loss, check_options
 from gradtx.meta.partial import fill, floats, only, zeros
 from gradtx.meta.problem import Problem
 from gradtx.meta.step import Arrays, Carry
@@ -70,6 +70,7 @@ def online(
         discount: The factor by which a step's effect fades with each later step. At 0 only the
             last step counts, as in hypergradient descent, and at 1 the gradient is exact.
         tuner: An earlier result's `tuner`, to go on from there with its `tx`, params and state.
+            A `key` must then be a new one.
         **problem_options: `steps`, `state`, `key`, `has_aux` and `model_state`, as for `unroll`.
 
     >>> tx = gradtx.meta.learnable(gradtx.sgd(1e-4), "learning_rate")
@@ -83,6 +84,7 @@ def online(
         Range(at_least=0, at_most=1).check(discount)
     except ValueError as error:
         raise ValueError(f"online: discount {error}") from None
+    check_options("online", problem_options, RUN_OPTIONS)
     problem = Problem("online", loss_fn, tx, params, batches, **problem_options)
     outer = as_transformation(outer)
     numbers, as_tx = ravel_pytree(tx)

@@ -1,16 +1,16 @@
 """Training as one differentiable call."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from gradtx.meta.inputs import whole_number
-from gradtx.meta.plan import default_slots, slots_within
 from gradtx.meta.problem import Problem, Unrolled
-from gradtx.meta.sweep import Run, checkpointed_scan, footprint, scan
+from gradtx.meta.sweep import Run, checkpointed_scan, untracked_scan
 from gradtx.tree import PyTree
 
 
@@ -36,8 +36,8 @@ def unroll(
     Args:
         loss_fn: `loss_fn(params, batch[, model_state][, key]) -> loss[, model_state][, aux]`.
         tx: A transformation of gradtx's or optax's, or the result of `learnable`. A link that
-            takes `value`, `grad` or `value_fn` is given them.
-        params: The start. Leaves that are no floats stay as they are.
+            takes `value`, `grad`, `value_fn`, `obj_fn` or `grad_fn` is given them.
+        params: The start. Float arrays and Python floats are trained, and other leaves stay.
         batches: A tree of arrays with the steps on axis 0.
         steps: The number of steps where there is no data. `batch` is then `None`.
         state: The optimizer's state to start from. The default is `tx.init(params)`.
@@ -63,18 +63,13 @@ def unroll(
     if truncate is not None:
         tracked = min(steps, whole_number(truncate, "unroll: truncate"))
     step = problem.step._with(first_order=first_order)
-    sizes = footprint(step, problem.start, problem.batch)
-    if memory_budget is None:
-        slots = default_slots(tracked, sizes)
-    else:
-        slots = slots_within(memory_budget, tracked, sizes)
+    if not isinstance(memory_budget, numbers.Real | None):
+        raise TypeError(f"unroll: memory_budget must be a number of bytes, got {memory_budget!r}.")
 
     run = Run(step, problem.start, problem.data)
     if tracked == steps:
-        return problem.result(*checkpointed_scan(run, steps, slots))
-    cut = steps - tracked
-    middle, early = scan(
-        lax.stop_gradient(run._replace(batches=[x[:cut] for x in run.batches])), cut
-    )
-    end, late = checkpointed_scan(Run(step, middle, [x[cut:] for x in run.batches]), tracked, slots)
+        return problem.result(*checkpointed_scan(run, steps, memory_budget))
+    middle, early = untracked_scan(run, steps - tracked)
+    rest = Run(step, middle, [x[steps - tracked :] for x in run.batches])
+    end, late = checkpointed_scan(rest, tracked, memory_budget)
     return problem.result(end, jax.tree.map(lambda *parts: jnp.concatenate(parts), early, late))

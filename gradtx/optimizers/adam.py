@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from gradtx.core.hyper import Hyper
 from gradtx.optimizers.recipe import Links, recipe
-from gradtx.rules.adam import scale_by_adam, scale_by_amsgrad
+from gradtx.rules.adam import scale_by_adam, scale_by_amsgrad, scale_by_radam
 from gradtx.rules.decay import NonNegativeDecay
 from gradtx.rules.scaling import scale_by_learning_rate
 
@@ -69,5 +69,56 @@ def amsgrad(
     """AMSGrad (Reddi et al., 2018): Adam, dividing by the largest v̂ so far."""
     return [
         scale_by_amsgrad(b1, b2, eps, eps_root, mu_dtype, bias_correction_mu, bias_correction_nu),
+        scale_by_learning_rate(learning_rate),
+    ]
+
+
+@recipe()
+def nadam(
+    learning_rate: Hyper,
+    b1: Hyper = 0.9,
+    b2: Hyper = 0.999,
+    eps: Hyper = 1e-8,
+    eps_root: Hyper = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = True,
+) -> Links:
+    """Adam with Nesterov's momentum (Dozat, 2016)."""
+    return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov).parts
+
+
+@recipe()
+def nadamw(
+    learning_rate: Hyper,
+    b1: Hyper = 0.9,
+    b2: Hyper = 0.999,
+    eps: Hyper = 1e-8,
+    eps_root: Hyper = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: Hyper = 1e-4,
+    mask: Any = None,
+    *,
+    nesterov: bool = True,
+) -> Links:
+    """AdamW with Nesterov's momentum."""
+    options = b1, b2, eps, eps_root, mu_dtype, weight_decay, mask
+    return adamw(learning_rate, *options, nesterov=nesterov).parts
+
+
+@recipe()
+def radam(
+    learning_rate: Hyper,
+    b1: Hyper = 0.9,
+    b2: Hyper = 0.999,
+    eps: Hyper = 1e-8,
+    eps_root: Hyper = 0.0,
+    threshold: Hyper = 5.0,
+    *,
+    nesterov: bool = False,
+) -> Links:
+    """Rectified Adam (Liu et al., 2020), which warms itself up. See `scale_by_radam`."""
+    return [
+        scale_by_radam(b1, b2, eps, eps_root, threshold, nesterov=nesterov),
         scale_by_learning_rate(learning_rate),
     ]

@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
-from gradtx.combinators.chain import Chain
+from gradtx.combinators.chain import Chain, as_transformations
+from gradtx.core.hyper import Hyper
+from gradtx.core.link import Link
 from gradtx.core.module import FieldError
 from gradtx.core.transformation import GradientTransformation
 
 P = ParamSpec("P")
-Links = Sequence[GradientTransformation | None]
+Links = Sequence[Link | None]
 
 
 def recipe(**aliases: str) -> Callable[[Callable[P, Links]], Callable[P, GradientTransformation]]:
@@ -28,8 +30,22 @@ def recipe(**aliases: str) -> Callable[[Callable[P, Links]], Callable[P, Gradien
             except FieldError as error:
                 field = names.get(f"{error.owner}.{error.field}", error.field)
                 raise FieldError(list_links.__name__, field, error.problem) from None
-            return Chain(links, list_links.__name__, aliases=tuple(names.items()))
+            return Chain(
+                as_transformations(links), list_links.__name__, aliases=tuple(names.items())
+            )
 
         return optimizer
 
     return decorate
+
+
+def pair(value: Any, field: str) -> tuple[Hyper, Hyper]:
+    """The two halves of an argument such as `betas`."""
+    if not hasattr(value, "__len__") or len(value) != 2:
+        raise FieldError("", field, f"must be a pair, got {value!r}.")
+    return value[0], value[1]
+
+
+def beta_aliases(*links: str) -> dict[str, str]:
+    """The aliases of an optimizer that takes these links' b1 and b2 as `betas`."""
+    return {f"betas[{i}]": " ".join(f"{link}.b{i + 1}" for link in links) for i in (0, 1)}

@@ -1,16 +1,18 @@
-"""Adam's scaling and AMSGrad's."""
+"""Adam's scaling, and those that read its two moments in other ways."""
 
+import dataclasses
 from dataclasses import KW_ONLY
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.core.hyper import Hyper, decay_rate, hyper
+from gradtx.core.hyper import Decay, Hyper, decay_rate, hyper
+from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.leaves import as_dtype
 from gradtx.core.module import static
-from gradtx.core.rule import Leaf, Rule, Slot
-from gradtx.numerics import abs_sq, normalize
+from gradtx.core.rule import Rule
+from gradtx.numerics import abs_sq, normalize, safe_divide, safe_sqrt
 
 
 class _TwoMoments(Rule):
@@ -45,12 +47,10 @@ class scale_by_adam(_TwoMoments):
     nesterov: bool = static(False)
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        if self.nesterov:
-            next_weight = self.b1.weight + self.b1.rate * (1 - self.b1.weight)
-            mu = self.b1.average(leaf.mu * (1 / next_weight), self.b1.debias(g))
-        else:
-            mu = self.b1.debias(leaf.mu)
-        return self.divide(mu, self.b2.debias(leaf.nu))
+        return self.divide(self.mean(g, leaf), self.b2.debias(leaf.nu))
+
+    def mean(self, g: Array, leaf: Leaf) -> Array:
+        return self.b1.look_ahead(leaf.mu, g) if self.nesterov else self.b1.debias(leaf.mu)
 
 
 class scale_by_amsgrad(_TwoMoments):
@@ -78,3 +78,61 @@ class scale_by_amsgrad(_TwoMoments):
         mu = self.b1.debias(leaf.mu) if self.bias_correction_mu else leaf.mu
         late = self.bias_correction_nu and self.max_before_debias
         return self.divide(mu, self.b2.debias(leaf.nu_max) if late else leaf.nu_max)
+
+
+class scale_by_radam(scale_by_adam):
+    """RAdam's scaling (Liu et al., 2020): Adam's, damped while v rests on few gradients.
+
+    Until the length ρ of v's average reaches `threshold`, it outputs m̂ alone.
+    """
+
+    mu_dtype: DTypeLike | None = dataclasses.field(
+        default_factory=lambda: None, init=False, metadata={"static": True, "convert": None}
+    )
+    threshold: Hyper = hyper(5.0, at_least=4)
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        longest, length = 2 / self.b2.rate - 1, _average_length(self.b2, leaf.time)
+        ready = length >= self.threshold
+        # Before that, the quotients may be 0/0 or negative.
+        length, longest = jnp.where(ready, length, 5), jnp.where(ready, longest, 5)
+        shares = safe_divide(length - 4, longest - 4) * (length - 2) / (longest - 2)
+        damped = safe_sqrt(shares * longest / length) * super().direction(g, leaf)
+        return jnp.where(ready, damped, self.mean(g, leaf))
+
+
+def _average_length(decay: Decay, t: Array) -> Array:
+    """ρ = (1 + β)/(1 − β) − 2·t·βᵗ/(1 − βᵗ). Its terms cancel early on, so a series takes over."""
+
+    def regular_part(x: Array) -> Array:  # of 1/(eˣ − 1) − 1/x + 1/2
+        return x * jnp.polyval(jnp.array(_BERNOULLI, x.dtype), x * x)
+
+    early = decay.rate * t < 0.2
+    a = -jnp.log1p(-jnp.where(early, decay.rate, 0))
+    by_series = t + 2 * regular_part(a) - 2 * t * regular_part(a * t)
+    return jnp.where(early, by_series, 2 / decay.rate - 1 - 2 * t * (1 / decay.weight - 1))
+
+
+_BERNOULLI = 1 / 47900160, -1 / 1209600, 1 / 30240, -1 / 720, 1 / 12
+
+
+class scale_by_nadam(_TwoMoments):
+    """NAdam's scaling with Dozat's momentum schedule, μₜ = b1·(1 − 0.96^(t·momentum_decay)/2)."""
+
+    _: KW_ONLY
+    momentum_decay: Hyper = hyper(4e-3, at_least=0)
+
+    def slots(self) -> dict[str, Slot]:
+        return super().slots() | {"mu_product": Slot(1.0, real=True, like=jnp.sum)}
+
+    def momentum(self, t: Array) -> Array:
+        return self.b1.value * (1 - 0.96 ** (t * self.momentum_decay) / 2)
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        product = leaf.mu_product * self.momentum(leaf.time)
+        return super().accumulate(g, leaf) | {"mu_product": product}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        now, later = self.momentum(leaf.time), self.momentum(leaf.time + 1)
+        mu = (1 - now) / (1 - leaf.mu_product) * g + later / (1 - leaf.mu_product * later) * leaf.mu
+        return self.divide(mu, self.b2.debias(leaf.nu))

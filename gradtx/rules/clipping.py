@@ -1,17 +1,24 @@
 """Bounds on the gradient's size."""
 
+from typing import Any, ClassVar
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gradtx.core.hyper import Hyper, hyper
-from gradtx.core.rule import Leaf, Rule
-from gradtx.numerics import safe_divide
+from gradtx.core.leaf import Leaf, Slot
+from gradtx.core.module import static
+from gradtx.core.rule import Rule
+from gradtx.numerics import (
+    limit,
+    norm,
+    root_mean_square,
+    safe_divide,
+    shrinkage,
+    sum_of_squares,
+)
 from gradtx.tree import ScaledNorm, scaled_norm
-
-
-def _shrinkage(size: Array, limit: Array, over: Array) -> Array:
-    """limit/size where `over`, and 1 elsewhere. An infinite limit spoils no derivative."""
-    return safe_divide(jnp.where(over, limit, 1), jnp.where(over, size, 1))
 
 
 class clip(Rule):
@@ -20,9 +27,7 @@ class clip(Rule):
     max_delta: Hyper = hyper(at_least=0, infinite=True)
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        if jnp.iscomplexobj(g):
-            return g * _shrinkage(abs(g), self.max_delta, abs(g) > self.max_delta)
-        return jnp.clip(g, -self.max_delta, self.max_delta)
+        return limit(g, self.max_delta)
 
 
 class clip_by_global_norm(Rule):
@@ -45,4 +50,73 @@ class clip_by_global_norm(Rule):
         norm, scale = leaf.summary
         # Written so that a NaN norm counts as over the limit, and shows in every leaf.
         over = ~(norm < self.max_norm * scale) & (self.max_norm < jnp.inf)
-        return (g * jnp.where(over, scale, 1)) * _shrinkage(norm, self.max_norm, over)
+        return (g * jnp.where(over, scale, 1)) * shrinkage(norm, self.max_norm, over)
+
+
+class clip_by_block_rms(Rule):
+    """Shrinks each leaf so that its root mean square is at most `threshold`."""
+
+    threshold: Hyper = hyper(at_least=0, infinite=True)
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        size = root_mean_square(g)
+        return {"factor": shrinkage(size, self.threshold, ~(size <= self.threshold))}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return leaf.factor * g
+
+
+def _as_axes(axis: Any) -> tuple[int, ...] | None:
+    return None if axis is None else tuple(np.ravel(axis).tolist())
+
+
+class adaptive_grad_clip(Rule):
+    """Limits each unit's gradient norm to `clipping` times its weights' (Brock et al., 2021).
+
+    A weight norm counts as at least `eps`. By default a vector is one unit, and the norm is taken
+    over the first of two or three axes, and over all but the last of more. `axis` overrides that.
+    """
+
+    clipping: Hyper = hyper(at_least=0)
+    eps: Hyper = hyper(1e-3, at_least=0)
+    axis: Any = static(None, convert=_as_axes)
+
+    needs_params: ClassVar[bool] = True
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        axis = self.axis
+        if axis is None and sum(size != 1 for size in g.shape) > 1:
+            axis = tuple(range(1 if g.ndim < 4 else g.ndim - 1))
+        size, weight = (norm(x, axis, keepdims=True) for x in (g, leaf.param))
+        bound = self.clipping * jnp.maximum(weight, self.eps)
+        return {"factor": shrinkage(jnp.maximum(size, 1e-6), bound, ~(size < bound))}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return leaf.factor * g
+
+
+class normalize_by_update_norm(Rule):
+    """g·scale_factor/(‖g‖ + ε), with the norm of all leaves together."""
+
+    scale_factor: Hyper = hyper(1.0)
+    eps: Hyper = hyper(1e-6, at_least=0)
+
+    def summarize(self, grads: list[Array]) -> ScaledNorm:
+        return scaled_norm(grads)
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        size, scale = leaf.summary
+        return (g * scale) * safe_divide(self.scale_factor, size + self.eps * scale)
+
+
+class zero_nans(Rule):
+    """Replaces each NaN by 0. `state.found_nan` says which leaves had one at the last step."""
+
+    def slots(self) -> dict[str, Slot]:
+        return {"found_nan": Slot(False, dtype=bool, like=jnp.sum)}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        return {"found_nan": jnp.isnan(sum_of_squares(g))}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return jnp.where(jnp.isnan(g), 0, g)

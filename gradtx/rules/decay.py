@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 from jax import Array
 
 from gradtx.core.hyper import Hyper, hyper
-from gradtx.core.labels import as_mask
+from gradtx.core.labels import optional_mask
+from gradtx.core.leaf import Leaf
 from gradtx.core.link import Link, Node
 from gradtx.core.module import static
-from gradtx.core.rule import Leaf, Rule
+from gradtx.core.rule import Rule
 from gradtx.core.scope import Leaves, Scope
 
 
@@ -20,7 +21,7 @@ class add_decayed_weights(Rule):
     """
 
     weight_decay: Hyper = hyper(0.0)
-    mask: Any = static(None, convert=lambda mask: None if mask is None else as_mask(mask))
+    mask: Any = static(None, convert=optional_mask)
 
     needs_params: ClassVar[bool] = True
 

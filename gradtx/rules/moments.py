@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core.hyper import Hyper, decay_rate, hyper
+from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.module import static
-from gradtx.core.rule import Leaf, Rule, Slot
+from gradtx.core.rule import Rule
 from gradtx.numerics import abs_sq, normalize, safe_divide, safe_sqrt, straight_through
 
 

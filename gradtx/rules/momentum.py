@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.core.hyper import Hyper, decay_rate, hyper
+from gradtx.core.hyper import Hyper, decay_rate, hyper, whole
+from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.leaves import as_dtype
 from gradtx.core.module import static
-from gradtx.core.rule import Leaf, Rule, Slot
+from gradtx.core.rule import Rule
 
 
 class trace(Rule):
@@ -52,3 +53,38 @@ class ema(Rule):
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return self.decay.debias(leaf.ema) if self.debias else leaf.ema
+
+
+class scale_by_optimistic_gradient(Rule):
+    """α·g + β·(g − the previous g), which damps the cycles of games (Mokhtari et al., 2020)."""
+
+    alpha: Hyper = hyper(1.0, at_least=0)
+    beta: Hyper = hyper(1.0, at_least=0)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"previous_gradient": Slot()}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        change = jnp.where(leaf.step == 1, 0, g - leaf.previous_gradient)
+        return {"previous_gradient": g, "change": change}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return self.alpha * g + self.beta * leaf.change
+
+
+class apply_every(Rule):
+    """Outputs the sum of the last k inputs at every k-th call, and zeros in between.
+
+    Later links still run at every call. `MultiSteps` holds them back, and is usually better.
+    """
+
+    k: int = whole(1)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"grad_acc": Slot()}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        return {"grad_acc": jnp.where((leaf.step - 1) % self.k == 0, 0, leaf.grad_acc) + g}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return jnp.where(leaf.step % self.k == 0, leaf.grad_acc, 0)

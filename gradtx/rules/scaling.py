@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core.hyper import Hyper, hyper
+from gradtx.core.leaf import Leaf
 from gradtx.core.link import Node, Role
 from gradtx.core.module import static
-from gradtx.core.rule import Leaf, Rule
+from gradtx.core.rule import Rule
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation
 
@@ -53,6 +54,12 @@ class negate(Rule):
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return -g
+
+
+class descend(negate):
+    """−g, for a recipe whose direction already has the length of a step."""
+
+    role: ClassVar[Role] = Role.RATE
 
 
 class scale(Rule):
@@ -103,4 +110,4 @@ class scale_by_inverse_time(Rule):
     lr_decay: Hyper = hyper(at_least=0)
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return g / (1 + (leaf.step - 1).astype(self.lr_decay.dtype) * self.lr_decay)
+        return g / (1 + (leaf.time - 1) * self.lr_decay)

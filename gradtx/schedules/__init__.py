@@ -6,22 +6,40 @@ from gradtx.schedules.basic import (
     cosine_decay_schedule,
     exponential_decay,
     linear_schedule,
+    polynomial_schedule,
 )
 from gradtx.schedules.joined import (
     join_schedules,
+    sgdr_schedule,
     warmup_constant_schedule,
     warmup_cosine_decay_schedule,
     warmup_exponential_decay_schedule,
+    warmup_inverse_sqrt_schedule,
+    warmup_stable_decay_schedule,
+)
+from gradtx.schedules.piecewise import (
+    cosine_onecycle_schedule,
+    linear_onecycle_schedule,
+    piecewise_constant_schedule,
+    piecewise_interpolate_schedule,
 )
 
 __all__ = [
     "Schedule",
     "constant_schedule",
     "cosine_decay_schedule",
+    "cosine_onecycle_schedule",
     "exponential_decay",
     "join_schedules",
+    "linear_onecycle_schedule",
     "linear_schedule",
+    "piecewise_constant_schedule",
+    "piecewise_interpolate_schedule",
+    "polynomial_schedule",
+    "sgdr_schedule",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",
     "warmup_exponential_decay_schedule",
+    "warmup_inverse_sqrt_schedule",
+    "warmup_stable_decay_schedule",
 ]

@@ -21,7 +21,14 @@ def _since(step: Array, begin: Array) -> Array:
     return step - jnp.where(begin < 0, 0, begin)
 
 
-def cosine(step: Array, start: Array, end: Array, length: Array, exponent: Array) -> Array:
+def line(step: Array, start: Hyper, end: Hyper, length: Hyper) -> Array:
+    """A straight line from `start` to `end`."""
+    done, left = _progress(step, length)
+    # From the nearer end, so that a small end keeps its digits and a flat line stays flat.
+    return jnp.where(done < 0.5, start + (end - start) * done, end - (end - start) * left)
+
+
+def cosine(step: Array, start: Hyper, end: Hyper, length: Hyper, exponent: Hyper) -> Array:
     """Half a cosine wave from `start` to `end`."""
     _, left = _progress(step, length)
     weight = safe_power(jnp.sin(jnp.pi / 2 * left), 2 * exponent)
@@ -55,10 +62,33 @@ class linear_schedule(Schedule):
     transition_begin: Hyper = number(0)
 
     def at(self, step: Array) -> ArrayLike:
+        elapsed = _since(step, self.transition_begin)
+        value = line(elapsed, self.init_value, self.end_value, self.transition_steps)
+        return jnp.where(self.transition_steps < 0, self.init_value, value)
+
+    def levels(self) -> tuple[ArrayLike, ...]:
+        return self.init_value, self.end_value
+
+
+class polynomial_schedule(Schedule):
+    """end + (init − end)·(the share of `transition_steps` that is left)^power.
+
+    The steps count from `transition_begin`, with the edge cases of `linear_schedule`.
+    """
+
+    init_value: Hyper = number()
+    end_value: Hyper = number()
+    power: Hyper = number(at_least=0)
+    transition_steps: Hyper = number()
+    transition_begin: Hyper = number(0)
+
+    def at(self, step: Array) -> ArrayLike:
         done, left = _progress(_since(step, self.transition_begin), self.transition_steps)
-        # From the nearer end, so that a small end keeps its digits and a flat line stays flat.
         rise = self.end_value - self.init_value
-        value = jnp.where(done < 0.5, self.init_value + rise * done, self.end_value - rise * left)
+        # From the nearer end, as in `line`.
+        gone = -jnp.expm1(self.power * jnp.log1p(-jnp.minimum(done, 0.5)))
+        late = self.end_value - rise * safe_power(left, self.power)
+        value = jnp.where(done < 0.5, self.init_value + rise * gone, late)
         return jnp.where(self.transition_steps < 0, self.init_value, value)
 
     def levels(self) -> tuple[ArrayLike, ...]:

@@ -1,7 +1,7 @@
 """Schedules of several pieces, warm-ups among them."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +11,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gradtx.core.functions import has_functions
-from gradtx.core.hyper import Hyper, Schedule, as_number, as_schedule, number
+from gradtx.core.hyper import Hyper, Schedule, as_number, as_schedule, choice, number
 from gradtx.core.module import data, static
-from gradtx.schedules.basic import cosine, exponential_decay, linear_schedule
+from gradtx.numerics import safe_sqrt
+from gradtx.schedules.basic import cosine, exponential_decay, line
 
 
 @jax.tree_util.register_static
@@ -76,9 +77,9 @@ class warmup_constant_schedule(Schedule):
         return self.peak_value
 
     def at(self, step: Array) -> ArrayLike:
-        ramp = linear_schedule(self.init_value, self.peak_value, self.warmup_steps)
+        ramp = line(step, self.init_value, self.peak_value, self.warmup_steps)
         rest = self.after_warmup(step - self.warmup_steps)
-        return jnp.where(step < self.warmup_steps, ramp.at(step), rest)
+        return jnp.where(step < self.warmup_steps, ramp, rest)
 
     def levels(self) -> tuple[ArrayLike, ...]:
         return self.init_value, self.peak_value
@@ -117,3 +118,48 @@ class warmup_exponential_decay_schedule(warmup_constant_schedule):
             self.staircase,
             self.end_value,
         ).at(step)
+
+
+class warmup_stable_decay_schedule(warmup_constant_schedule):
+    """A linear warm-up, `stable_steps` at the peak, and `decay_steps` down to `end_value`.
+
+    The decay is "linear", half a "cosine" wave, or 1 − "sqrt" of its share (Hägele et al., 2024).
+
+    >>> gradtx.warmup_stable_decay_schedule(0, 1, 2, 1, 2)(jnp.arange(6))
+    Array([0. , 0.5, 1. , 1. , 0.5, 0. ], dtype=float32)
+    """
+
+    stable_steps: Hyper = number(at_least=0)
+    decay_steps: Hyper = number(at_least=0)
+    end_value: Hyper = number(0.0)
+    decay_type: str = choice("linear", "cosine", "sqrt")
+
+    def after_warmup(self, step: Array) -> ArrayLike:
+        step, ends = step - self.stable_steps, (self.peak_value, self.end_value)
+        if self.decay_type == "cosine":
+            return cosine(step, *ends, self.decay_steps, 1.0)
+        if self.decay_type == "sqrt":
+            return line(safe_sqrt(line(step, 0.0, 1.0, self.decay_steps)), *ends, 1.0)
+        return line(step, *ends, self.decay_steps)
+
+    def levels(self) -> tuple[ArrayLike, ...]:
+        return *super().levels(), self.end_value
+
+
+class warmup_inverse_sqrt_schedule(warmup_constant_schedule):
+    """A linear warm-up, then peak·√(T/(T + the steps since)) (Vaswani et al., 2017).
+
+    T is `timescale`. By default it is `warmup_steps`, and at least 1, which gives peak·√(warmup/t).
+    """
+
+    timescale: Hyper = number(None, at_least=1)
+
+    def after_warmup(self, step: Array) -> ArrayLike:
+        scale = jnp.maximum(self.warmup_steps, 1) if self.timescale is None else self.timescale
+        return self.peak_value * jnp.sqrt(scale / (scale + jnp.maximum(step, 0)))
+
+
+def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
+    """Warm restarts: one `warmup_cosine_decay_schedule` after another, each from its arguments."""
+    cycles = [warmup_cosine_decay_schedule(**arguments) for arguments in cosine_kwargs]
+    return join_schedules(cycles, list(itertools.accumulate(c.decay_steps for c in cycles[:-1])))

@@ -15,12 +15,23 @@ NOT_TRANSFORMATIONS = {
     *("data", "decay_rate", "hyper", "number", "static"),
     *("Decay", "Leaf", "Rule", "Slot", "State", "GradientTransformation"),
     *("GradientTransformationExtraArgs", "Hyper", "OptState", "Params", "ScalarOrSchedule"),
-    "Updates",
+    *("Updates", "LookaheadParams", "DimensionNumbers"),
+    *("MuonDimensionNumbers", "GaLoreDimensionNumbers"),
+    *("incremental_update", "periodic_update", "schedule_free_eval_params", "measure_with_ema"),
+    *("per_example_global_norm_clip", "per_example_layer_norm_clip", "value_and_grad_from_state"),
 }
 
 
 def matrices(params):
     return jax.tree.map(lambda p: jnp.ndim(p) == 2, params)
+
+
+def even(step):
+    return step % 2 == 0
+
+
+def halved(updates, params):
+    return jax.tree.map(lambda u: u / 2, updates)
 
 
 ARGUMENTS = {
@@ -39,6 +50,25 @@ ARGUMENTS = {
     "mask": matrices,
     "transforms": {True: gradtx.adam(0.1), False: gradtx.sgd(0.1, 0.5)},
     "param_labels": matrices,
+    "freeze_mask": matrices,
+    **dict.fromkeys(("tx", "optimizer", "fast_optimizer", "base_optimizer"), gradtx.sgd(0.1, 0.5)),
+    "adv_optimizer": gradtx.sgd(0.05, 0.5),
+    "magnitude": gradtx.sgd(0.1),
+    "sync_period": 2,
+    "slow_step_size": 0.4,
+    "should_transform_fn": even,
+    "f": halved,
+    "measures": {"norm": gradtx.measure_with_ema(gradtx.global_norm, 0.5)},
+    "measure_name": "norm",
+    "measure": gradtx.global_norm,
+    "threshold": 0.7,
+    "clipping": 0.7,
+    "eta": 0.01,
+    "gamma": 0.5,
+    "l2_norm_clip": 0.7,
+    "noise_multiplier": 0.1,
+    "max_backtracking_steps": 9,
+    "max_linesearch_steps": 9,
 }
 
 # Where the required arguments alone would build something trivial or invalid.
@@ -49,6 +79,20 @@ SPECIAL = {
     "add_decayed_weights": lambda f: f(0.2),
     "scale_by_learning_rate": lambda f: f(0.1),
     "adadelta": lambda f: f(1.0, weight_decay=0.2),
+    "apply_every": lambda f: f(2),
+    "scale_by_muon": lambda f: gradtx.masked(f(), matrices),
+    "reduce_on_plateau": lambda f: f(0.5, patience=1),
+    "mechanize": lambda f: f(gradtx.sgd(0.1), s_init=0.3),
+    "dadapt_adamw": lambda f: f(estim_lr0=0.05, weight_decay=0.1),
+    "prodigy": lambda f: f(estim_lr0=0.05, weight_decay=0.1),
+    "scale_by_distance_over_gradients": lambda f: f(0.02),
+    "sophia": lambda f: f(0.1, gamma=50.0, update_interval=2),
+    "soap": lambda f: f(0.1, eps=1e-2, relative_eps=0.1, update_every=2),
+    "scale_by_soap": lambda f: f(eps=1e-2, relative_eps=0.1, update_every=2, block_size=2),
+    "shampoo": lambda f: f(0.1, relative_eps=0.01, update_every=2),
+    "scale_by_shampoo": lambda f: f(relative_eps=0.01, update_every=2, block_size=2),
+    "galore": lambda f: f(0.1, rank=1),
+    "scale_by_galore": lambda f: f(rank=1),
 }
 
 # Options that take other code paths.
@@ -59,6 +103,12 @@ OPTIONS = {
     "adapt_learning_rate": [{"per_leaf": True, "lr_alpha": 0.2}],
     "torch.sgd": [{"momentum": 0.8, "dampening": 0.3, "weight_decay": 0.1, "maximize": True}],
     "torch.rmsprop": [{"centered": True, "momentum": 0.5, "alpha": 0.8}],
+    "radam": [{"b2": 0.9, "threshold": 4.5}],
+    "adafactor": [{"learning_rate": 0.1, "min_dim_size_to_factor": 2, "momentum": 0.5}],
+    "muon": [{"preconditioning": "aol", "adaptive": True}],
+    "lookahead": [{"reset_state": True}],
+    "sam": [{"opaque_mode": True}],
+    "lbfgs": [{"linesearch": None, "learning_rate": 0.1, "memory_size": 2}],
     "libtorch.adam": [{"amsgrad": True, "weight_decay": 0.1}],
 }
 
@@ -82,7 +132,8 @@ def public_factories():
 def required_arguments(factory):
     parameters = inspect.signature(factory).parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
-    return {p.name: ARGUMENTS[p.name] for p in required}
+    is_private = "noise_multiplier" in inspect.signature(factory).parameters
+    return {p.name: ARGUMENTS[p.name] for p in required} | ({"key": 0} if is_private else {})
 
 
 def _build_all():
@@ -90,7 +141,7 @@ def _build_all():
         arguments = required_arguments(factory)
         yield name, SPECIAL[name](factory) if name in SPECIAL else factory(**arguments)
         for options in OPTIONS.get(name, ()):
-            yield f"{name}({','.join(options)})", factory(**arguments, **options)
+            yield f"{name}({','.join(options)})", factory(**arguments | options)
 
 
 TRANSFORMATIONS = dict(_build_all())
@@ -98,3 +149,7 @@ TRANSFORMATIONS = dict(_build_all())
 every_transformation = pytest.mark.parametrize(
     "tx", TRANSFORMATIONS.values(), ids=list(TRANSFORMATIONS)
 )
+
+
+def has_link(tx, *names):
+    return any(link.name in names for link in tx.walk())

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tests.contract.catalogue import every_transformation
-from tests.support import assert_close, draw, draws, outputs
+from tests.support import assert_close, draw, draws, outputs, update
 
 pytestmark = every_transformation
 
@@ -24,8 +24,8 @@ def test_16_bit_leaves_compute_and_keep_their_state_in_float32(tx):
     wide_params = as_type(params, np.float32)
     state, wide_state = tx.init(params), tx.init(wide_params)
     for grads in gradients:
-        updates, next_state = tx.update(grads, state, params)
-        expected, wide_state = tx.update(as_type(grads, np.float32), wide_state, wide_params)
+        updates, next_state = update(tx, grads, state, params)
+        expected, wide_state = update(tx, as_type(grads, np.float32), wide_state, wide_params)
         chex.assert_trees_all_equal_shapes_and_dtypes(next_state, state)
         chex.assert_trees_all_equal_dtypes(updates, params)
         assert_close(updates, expected, rtol=1e-2, atol=1e-7)

@@ -8,7 +8,7 @@ import pytest
 from gradtx.dialects import caffe2, libtorch, sonnet, torch
 from tests.support import assert_close, reference_cases, step
 
-TORCH = [c for c in reference_cases("torch") if c["optimizer"].lower() in torch.__all__]
+TORCH = reference_cases("torch")
 SAME_IN_LIBTORCH = [c for c in TORCH if c["optimizer"] in ("SGD", "Adagrad", "RMSprop")]
 RUNS = [
     *((torch, case) for case in TORCH),
@@ -26,8 +26,8 @@ def as_tree(leaves):
     return {name: None if values is None else as_leaf(values) for name, values in leaves.items()}
 
 
-def test_all_six_torch_optimizers_have_cases():
-    assert {case["optimizer"].lower() for case in TORCH} == set(torch.__all__)
+def test_all_torch_optimizers_have_cases():
+    assert {case["optimizer"].lower() for case in TORCH} == set(torch.__all__) - {"lr_scheduler"}
 
 
 @pytest.mark.usefixtures("x64")

@@ -4,7 +4,6 @@ import functools
 
 import jax
 import numpy as np
-import optax
 import pytest
 
 import gradtx
@@ -66,7 +65,7 @@ def test_persistent_pairs_see_past_the_window():
     [
         ({"sigma": 0}, "sigma must be positive"),
         ({"pairs": 1}, "pairs must be at least 2"),
-        ({"tx": optax.sgd(0.1)}, "no numbers to perturb"),
+        ({"tx": gradtx.adam(0.1)}, "say what to perturb"),
         ({"outer_loss": lambda r: r.losses}, "outer_loss must return a real scalar"),
     ],
 )

@@ -96,7 +96,14 @@ def test_damping_and_a_zero_cotangent():
     [
         ({"solver": meta.conjugate_gradient(1)}, "did not converge"),
         ({"solver": meta.neumann(2)}, "did not converge"),
-        ({"solver": meta.neumann(step_size=5.0), "tolerance": math.inf}, "did not converge"),
+        (
+            {
+                "solver": meta.neumann(step_size=5.0),
+                "tolerance": math.inf,
+                "max_distance": math.inf,
+            },
+            "did not converge",
+        ),
         ({"steps": 2}, "needs a minimum"),
         ({"tx": gradtx.sgd(1e3), "max_distance": math.inf}, "needs a minimum"),
         ({"tx": gradtx.adamw(0.1)}, "weight decay in tx"),
@@ -105,6 +112,40 @@ def test_damping_and_a_zero_cotangent():
 def test_a_failure_is_never_silent(options, complaint):
     with pytest.raises(FAILURE, match=complaint):
         jax.block_until_ready(jax.jit(jax.grad(functools.partial(trained, **options)))(0.3))
+
+
+@pytest.mark.parametrize(
+    ("curvatures", "point"), [([1, 1e-3], [1, 0.0]), ([-1, -1], [1, 1.0])], ids=["flat", "maximum"]
+)
+def test_a_point_that_only_looks_like_a_minimum_is_refused(curvatures, point):
+    def found(target):
+        return meta.at_minimum(lambda p: np.array(curvatures) @ (p - target) ** 2, np.array(point))
+
+    with pytest.raises(FAILURE, match="needs a minimum"):
+        jax.block_until_ready(jax.jacrev(found)(1.0))
+
+
+def test_a_minimum_at_zero_and_a_traced_decay_of_zero_are_accepted():
+    assert_close(jax.grad(lambda c: meta.at_minimum(lambda p: (p - c) ** 2, 1e-12))(0.0), 1.0)
+    tx = gradtx.chain(gradtx.add_decayed_weights(0.0), gradtx.sgd(0.2))
+    assert_close(jax.jit(lambda tx: trained(0.3, tx=tx))(tx), exact(0.3))
+
+
+def test_a_task_on_each_device():
+    def task(penalty, target):
+        def loss(p, _):
+            return jnp.sum((p - target) ** 2) + penalty * p @ p
+
+        return meta.implicit(loss, gradtx.sgd(0.2), jnp.zeros(1), steps=60).params
+
+    targets = jnp.arange(4.0)
+    slopes = jax.pmap(jax.jacrev(task), in_axes=(None, 0))(1.0, targets)
+    assert_close(slopes[:, 0], -targets / 2**2, rtol=1e-9)
+    mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+    with pytest.raises(TypeError, match="Use vmap under a sharded jit"):
+        jax.shard_map(task, mesh=mesh, in_specs=(jax.P(), jax.P("x")), out_specs=jax.P("x"))(
+            1.0, targets
+        )
 
 
 def test_a_short_series_can_be_accepted():

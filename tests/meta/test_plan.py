@@ -98,3 +98,28 @@ def test_frozen_leaves_are_in_no_checkpoint():
 
     body = jnp.eye(512)
     assert temporary_bytes(jax.grad(final), jnp.ones(512), body) < 2 * body.nbytes
+
+
+def test_truncation_copies_no_early_data():
+    def final(rate, batches):
+        tx = gradtx.sgd(rate)
+        return gradtx.meta.unroll(lambda p, x: jnp.cos(p * x).sum(), tx, 1.0, batches, truncate=3)[
+            0
+        ]
+
+    batches = jax.ShapeDtypeStruct((500, 4096), jnp.float32)
+    assert temporary_bytes(jax.grad(final), 0.1, batches) < batches.size / 4
+
+
+def test_a_budget_counts_what_the_loss_closes_over():
+    def final(body, batches):
+        def loss(head, x):
+            return (jnp.tanh(x @ body) @ head).var()
+
+        options = {"memory_budget": 5e6}
+        return gradtx.meta.unroll(loss, gradtx.adam(0.1), jnp.ones((512, 16)), batches, **options)[
+            2
+        ][-1]
+
+    batches = jax.ShapeDtypeStruct((200, 8, 256), jnp.float32)
+    assert temporary_bytes(jax.grad(final), jnp.ones((256, 512)), batches) < 5e6

@@ -176,11 +176,13 @@ def test_first_order_is_the_gradient_at_the_end():
     assert_close(jax.grad(final, (0, 1))(network(), 0.1), (slope, by_rate), rtol=1e-9)
 
 
-@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+@pytest.mark.parametrize("kind", ["jvp", "vjp", "gradient"])
 def test_a_loss_with_a_made_up_derivative_is_not_assumed_symmetric(kind):
     if kind == "jvp":
         odd = jax.custom_jvp(jnp.sin)
         odd.defjvp(lambda x, t: (jnp.sin(x[0]), t[0]))
+    elif kind == "gradient":
+        odd = jax.custom_gradient(lambda x: (x, lambda g: -g))
     else:
         odd = jax.custom_vjp(lambda x: x)
         odd.defvjp(lambda x: (x, None), lambda _, g: (-g,))
@@ -252,6 +254,33 @@ def test_16_bit_params_keep_small_steps_and_have_a_meta_gradient():
     value, slope = jax.value_and_grad(final)(1e-3)
     assert value.dtype == jnp.bfloat16
     assert_close((value, slope), (0.9, -100), rtol=0.01)
+
+
+def test_model_state_may_hold_a_key_and_statistics_without_a_derivative():
+    def inner(p, _, stats):
+        return (p - 1) ** 2 / 2, {"key": jax.random.split(stats["key"])[0], "size": jnp.sqrt(p)}
+
+    def final(start):
+        stats = {"key": jax.random.key(0), "size": 0.0}
+        return unroll(inner, gradtx.sgd(0.5), start, steps=3, model_state=stats).params
+
+    assert jax.grad(final)(0.0) == 0.5**3
+
+
+def test_a_skipped_step_adds_nothing_to_the_derivatives():
+    def final(rate, scales):
+        tx = gradtx.apply_if_finite(gradtx.adam(rate), 3)
+        return unroll(lambda p, scale: scale * jnp.cos(p), tx, 0.5, scales).params
+
+    with_nan = jax.grad(final)(0.1, np.array([1, np.nan, 2, 3]))
+    assert_close(with_nan, jax.grad(final)(0.1, np.array([1.0, 2, 3])), rtol=1e-12)
+
+
+def test_a_conjugate_link_counts_only_for_the_leaves_that_it_reaches():
+    groups = {"a": gradtx.chain(gradtx.conjugate(), gradtx.sgd(0.5)), "b": gradtx.sgd(0.5)}
+    tx, start = gradtx.partition(groups, {"a": "a", "b": "b"}), {"a": 1j, "b": 1j}
+    result = unroll(lambda p, _: abs(p["a"]) ** 2 + abs(p["b"]) ** 2, tx, start, steps=1)
+    assert result.params == {"a": 0, "b": 0}
 
 
 def test_a_changed_closure_is_seen_by_the_next_call():

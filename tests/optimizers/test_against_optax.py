@@ -1,8 +1,6 @@
-"""Every name that is shared with optax has its signature and its numbers."""
+"""The core optimizers and combinators have optax's numbers."""
 
 import functools
-import inspect
-import itertools
 
 import jax
 import numpy as np
@@ -11,21 +9,10 @@ import optax.contrib
 import pytest
 
 import gradtx
+from tests.optimizers.peer import BOTH, grid, rate
 from tests.support import assert_close, draw, draws, train
 
 MASK = {"b": False, "w": True}
-BOTH = (False, True)
-
-
-def grid(name, fixed=(), **choices):
-    combinations = itertools.product(*choices.values())
-    return [(name, dict(fixed) | dict(zip(choices, c, strict=True))) for c in combinations]
-
-
-def rate(count):
-    return 0.1 * 0.9 ** count.astype(float)
-
-
 LR = {"learning_rate": 0.1}
 ADAM = {"b1": 0.7, "b2": 0.8, "eps": 1e-2, "eps_root": 1e-3}
 RMS = {"decay": 0.7, "eps": 1e-2, "initial_scale": 0.3}
@@ -124,26 +111,3 @@ def test_narrower_state_on_request():
         ours, theirs = (getattr(lib, name)(0.1, **{option: np.float32}) for lib in (gradtx, optax))
         assert_same_run(ours, theirs, rtol=1e-5)
         assert np.float32 in [x.dtype for x in jax.tree.leaves(ours.init(draw(0, float)))]
-
-
-SHARED = [
-    name
-    for name in gradtx.__all__
-    if name[0].islower() or name == "MultiSteps"
-    if callable(getattr(optax, name, None))
-]
-
-
-@pytest.mark.parametrize("name", SHARED)
-def test_signatures(name):
-    def arguments(lib):
-        parameters = inspect.signature(getattr(lib, name)).parameters.values()
-        return [(p.name, p.kind, p.default) for p in parameters]
-
-    ours, theirs = arguments(gradtx), arguments(optax)
-    if name == "MultiSteps":
-        # optax accumulates in float32 whatever the gradient, and so loses float64 and complex ones.
-        theirs[-1] = (*theirs[-1][:2], None)
-    added = [argument for argument in ours if argument not in theirs]
-    assert [argument for argument in ours if argument in theirs] == theirs
-    assert all(kind is inspect.Parameter.KEYWORD_ONLY for _, kind, _ in added)

@@ -1,0 +1,125 @@
+"""An optimizer's state, kept in a few directions of each matrix."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradtx.core.hyper import Hyper, hyper, whole
+from gradtx.core.leaves import check_stored
+from gradtx.core.link import Node
+from gradtx.core.matrices import DimensionNumbers, as_matrix_axes
+from gradtx.core.module import data, static
+from gradtx.core.scope import Leaves, Scope
+from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.linalg import adjoint
+from gradtx.numerics import (
+    refuse_derivatives,
+    widen,
+    working_dtype,
+)
+from gradtx.rules.adam import scale_by_adam
+
+_NO_DERIVATIVE = (
+    "GaLore cannot be differentiated through its gradients, since singular vectors have no "
+    "derivative where singular values repeat. Use first_order=True, or evolution strategies."
+)
+
+
+def _as_base(tx: Any) -> GradientTransformation:
+    return scale_by_adam() if tx is None else as_transformation(tx)
+
+
+class scale_by_galore(GradientTransformation):
+    """GaLore (Zhao et al., 2024): `base_optimizer` sees each matrix's gradient at a low rank.
+
+    Args:
+        rank: How many singular vectors the longer side is projected onto.
+        update_proj_gap: They are found at the first step, and then at this interval.
+        scale: Multiplies the projected leaves' outputs.
+        base_optimizer: A direction that needs no params. The default is `scale_by_adam()`.
+        weight_dimension_numbers: The axes of each leaf's matrices. By default, leaves of two axes
+            are projected, and the others reach `base_optimizer` whole.
+    """
+
+    rank: int = whole(128)
+    update_proj_gap: int = whole(200)
+    scale: Hyper = hyper(1.0, at_least=0)
+    base_optimizer: GradientTransformation = data(None, convert=_as_base)
+    weight_dimension_numbers: Any = static(None, convert=lambda x: as_matrix_axes(x, "plain"))
+
+    @property
+    def stateful(self) -> bool:
+        return True
+
+    def _axes(self, scope: Scope) -> dict[int, Any]:
+        labels = scope.labels(self.weight_dimension_numbers, "weight_dimension_numbers")
+        return {i: axes for i, axes in labels.items() if axes}
+
+    def _blanks(self, scope: Scope) -> dict[int, tuple[Array, Array]]:
+        params = scope.require_params(self.name)
+        return {i: _blank(params[i], axes, self.rank) for i, axes in self._axes(scope).items()}
+
+    def scopes(self, scope: Scope) -> list[Scope]:
+        small = {i: low for i, (_, low) in self._blanks(scope).items()}
+        return [scope.replace(params=scope.require_params(self.name) | small)]
+
+    def start(self, scope: Scope) -> Any:
+        return {
+            "projector": scope.layout.build({i: x for i, (x, _) in self._blanks(scope).items()})
+        }
+
+    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+        view, due = scope.stored(node.own["projector"]), scope.count % self.update_proj_gap == 0
+        axes, inner = self._axes(scope), scope.replace(params=None)
+        projectors, small = {}, dict(grads)
+        for i in axes.keys() & grads.keys():
+            stored = check_stored(
+                view[i], _blank.eval_shape(grads[i], axes[i], self.rank)[0], i, scope
+            )
+            projectors[i], small[i] = _project(grads[i], stored, due, axes[i])
+        part = self.base_optimizer.advance(small, node.parts[0], inner)
+        updates = self.base_optimizer.emit(small, part, inner)
+        scales = scope.per_leaf(self.scale, "scale", {i: grads[i] for i in projectors})
+        for i in projectors.keys() & updates.keys():
+            updates[i] = _restore(updates[i], projectors[i], scales[i], axes[i], grads[i].shape)
+        return Node({"projector": view.replace(projectors)}, (part,), updates)
+
+    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+        return node.note
+
+
+def _is_tall(axes: DimensionNumbers, shape: tuple[int, ...]) -> bool:
+    _, rows, columns = axes.sizes(shape)
+    return rows >= columns
+
+
+@jax.jit(static_argnums=(1, 2))
+def _blank(param: Array, axes: DimensionNumbers, rank: int) -> tuple[Array, Array]:
+    """Zeros in the shapes of a projector and of a projected leaf."""
+    count, *sides = axes.sizes(param.shape)
+    rank, dtype = min(rank, *sides), working_dtype(param.dtype)
+    small = (rank, min(sides)) if _is_tall(axes, param.shape) else (min(sides), rank)
+    return jnp.zeros((count, max(sides), rank), dtype), jnp.zeros((count, *small), dtype)
+
+
+@jax.jit(static_argnums=3)
+def _project(g: Array, projector: Array, due: Array, axes: DimensionNumbers) -> tuple[Array, Array]:
+    stack, tall = axes.split(widen(g)), _is_tall(axes, g.shape)
+
+    def singular_vectors() -> Array:
+        left, _, right = jnp.linalg.svd(refuse_derivatives(stack, _NO_DERIVATIVE), False)
+        return (left if tall else adjoint(right))[..., : projector.shape[-1]]
+
+    projector = lax.cond(due, singular_vectors, lambda: projector)
+    return projector, adjoint(projector) @ stack if tall else stack @ projector
+
+
+@jax.jit(static_argnums=(3, 4))
+def _restore(
+    small: Array, projector: Array, scale: Array, axes: DimensionNumbers, shape: tuple[int, ...]
+) -> Array:
+    small = small * scale.astype(small.dtype)
+    stack = projector @ small if _is_tall(axes, shape) else small @ adjoint(projector)
+    return axes.join(stack, shape)

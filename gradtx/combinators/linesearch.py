@@ -1,0 +1,239 @@
+"""What line searches share, and backtracking."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gradtx import tree as trees
+from gradtx.combinators.gate import zero_unless
+from gradtx.core.hyper import Hyper, hyper, hyper_fields, whole
+from gradtx.core.layout import Layout
+from gradtx.core.leaves import fill_like
+from gradtx.core.link import Node
+from gradtx.core.module import static
+from gradtx.core.scope import Leaves, Scope
+from gradtx.core.state import State, as_state, find
+from gradtx.core.transformation import GradientTransformation
+from gradtx.numerics import (
+    cast,
+    real_dtype,
+    safe_power,
+    straight_through,
+    widen,
+    working_dtype,
+)
+from gradtx.tree import PyTree, vdot
+
+_ARGUMENTS = "value", "grad", "value_fn"
+
+
+class Line:
+    """The loss along `params + rate·direction`. Its gradients are those that `jax.grad` gives."""
+
+    def __init__(self, owner: str, direction: Leaves, scope: Scope) -> None:
+        scope.require_params(owner)
+        self.params, self.scope = dict(scope.params or {}), scope
+        self.direction = {i: widen(d) for i, d in direction.items()}
+        self.dtype = _value_dtype(self.params)
+        if getattr(scope.extra["value"], "shape", None) != ():
+            raise scope.error("value must be the loss, a single number.")
+        self.value = cast(scope.extra["value"], self.dtype)
+        given = scope.leaves(scope.extra["grad"], self.params, "grad")
+        self.grad = {
+            i: jnp.zeros_like(p, scope.layout.leaves[i].dtype) for i, p in self.params.items()
+        }
+        self.grad |= {i: cast(g, self.grad[i].dtype) for i, g in given.items()}
+
+        others = {k: v for k, v in scope.extra.items() if k not in _ARGUMENTS}
+        wanted = inspect.signature(scope.extra["value_fn"]).parameters
+        if unknown := [
+            k for k in others if k not in {*wanted, *scope.claimed, "slow_params", "grad_fn"}
+        ]:
+            raise TypeError(f"{scope.name}: neither a link nor value_fn takes {unknown[0]!r}.")
+        self.arguments = {k: v for k, v in others.items() if k in wanted}
+
+    def loss(self, point: Leaves) -> Array:
+        value = self.scope.extra["value_fn"](self.scope.params_with(point), **self.arguments)
+        return cast(value, self.dtype)
+
+    def point(self, rate: Array) -> Leaves:
+        moved = {i: self.params[i] + rate.astype(d.dtype) * d for i, d in self.direction.items()}
+        return {i: cast(x, self.grad[i].dtype) for i, x in (self.params | moved).items()}
+
+    def slope(self, grad: Leaves) -> Array:
+        return cast(
+            vdot(trees.conj({i: grad[i] for i in self.direction}), self.direction), self.dtype
+        )
+
+
+def _value_dtype(params: Leaves) -> np.dtype:
+    return np.result_type(
+        np.float32, *(real_dtype(working_dtype(p.dtype)) for p in params.values())
+    )
+
+
+class LineSearch(GradientTransformation):
+    """Multiplies its input, a step downhill, by a rate that `search` finds."""
+
+    extra_args: ClassVar[tuple[str, ...]] = _ARGUMENTS
+    exact_params: ClassVar[bool] = True
+    errors: ClassVar[tuple[str, ...]] = ("decrease_error",)
+
+    @property
+    def stateful(self) -> bool:
+        return True
+
+    @property
+    def tree_wide(self) -> bool:
+        return True
+
+    @property
+    def keeps_gradient(self) -> bool:
+        return True
+
+    def takes(self, keyword: str) -> bool:
+        return True
+
+    def search(self, line: Line, last_rate: Array) -> dict[str, Any]:
+        """The state's next entry, with `grad` as leaves."""
+        raise NotImplementedError
+
+    def start(self, scope: Scope) -> Any:
+        params = dict(scope.params or {})
+        unknown = jnp.full((), jnp.inf, _value_dtype(params))
+        grad = scope.layout.build({i: fill_like(p, 0, p.dtype) for i, p in params.items()})
+        return {
+            "learning_rate": jnp.ones_like(unknown),
+            "num_linesearch_steps": scope.count,
+            **dict.fromkeys(("value", *self.errors), unknown),
+            **({"grad": grad} if self.keeps_gradient else {}),
+        }
+
+    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+        line = Line(self.name, grads, scope)
+        settings = {k: cast(scope.scalar(x, k), line.dtype) for k, x in hyper_fields(self).items()}
+        own = self._with(**settings).search(line, node.own["learning_rate"])
+        if self.keeps_gradient:
+            own["grad"] = scope.stored(node.own["grad"]).replace(own["grad"])
+        return Node(own)
+
+    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+        rate = node.own["learning_rate"]
+        # A rate of 0 is the answer to a direction that is no number.
+        return {
+            i: zero_unless(rate != 0, rate.astype(widen(g).dtype) * widen(g))
+            for i, g in grads.items()
+        }
+
+    def report(self, failed: Array, line: Line, own: dict[str, Any]) -> None:
+        """Prints why a search failed."""
+        numbers: dict[str, Any] = {k: own[k] for k in ("learning_rate", *self.errors)}
+        numbers["slope"] = line.slope(line.grad)
+        text = f"{self.name} found no good rate: " + ", ".join(f"{k}={{{k}}}" for k in numbers)
+        lax.cond(failed, lambda: jax.debug.print(text, **numbers), lambda: None)
+
+
+def excess(x: Array) -> Array:
+    """By how much a condition x ≤ 0 is missed. NaN misses it infinitely."""
+    return jnp.where(jnp.isnan(x), jnp.inf, jnp.maximum(x, 0))
+
+
+class scale_by_backtracking_linesearch(LineSearch):
+    """Shrinks the rate until the loss falls enough (Armijo, 1966).
+
+    It needs `update(..., value=, grad=, value_fn=)`: the loss, `jax.grad`'s result, and the loss
+    as a function of the params. Further keyword arguments go to `value_fn`.
+
+    Args:
+        max_backtracking_steps: How often the rate may shrink. Then the last one is taken, or 0 if
+            its loss is not finite.
+        slope_rtol: The condition is f(rate) ≤ (1 + rtol)·f(0) + slope_rtol·rate·f'(0) + atol.
+        decrease_factor: What a failed rate is multiplied by.
+        increase_factor: The first trial is the previous step's rate times this.
+        max_learning_rate: The largest first trial.
+        atol: See `slope_rtol`.
+        rtol: See `slope_rtol`.
+        store_grad: Whether to keep the new point's gradient, for `value_and_grad_from_state`.
+        verbose: Whether to print failures.
+    """
+
+    max_backtracking_steps: int = whole(at_least=0)
+    slope_rtol: Hyper = hyper(1e-4, at_least=0)
+    decrease_factor: Hyper = hyper(0.8, at_least=0, at_most=1)
+    increase_factor: Hyper = hyper(1.5, at_least=0, infinite=True)
+    max_learning_rate: Hyper = hyper(1.0, at_least=0, infinite=True)
+    atol: Hyper = hyper(0.0, at_least=0)
+    rtol: Hyper = hyper(0.0, at_least=0)
+    store_grad: bool = static(False)
+    verbose: bool = static(False)
+
+    @property
+    def keeps_gradient(self) -> bool:
+        return self.store_grad
+
+    def search(self, line: Line, last_rate: Array) -> dict[str, Any]:
+        # A failed search leaves a rate of 0, from which no factor would lead back.
+        grown = self.increase_factor * jnp.where(last_rate == 0, 1, last_rate)
+        first, slope = jnp.minimum(grown, self.max_learning_rate), line.slope(line.grad)
+
+        def rate_of(trial: Array) -> Array:
+            return first * safe_power(self.decrease_factor, trial.astype(line.dtype))
+
+        def attempt(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            rate = rate_of(loop[0])
+            value = line.loss(line.point(rate))
+            error = excess(value - (1 + self.rtol) * line.value - self.slope_rtol * rate * slope)
+            # The number of trials has no derivative, and the rest follows from it.
+            return lax.stop_gradient((loop[0] + 1, value, error))
+
+        def unfinished(loop: tuple[Array, Array, Array]) -> Array:
+            return (loop[2] > self.atol) & (loop[0] <= self.max_backtracking_steps)
+
+        untried = lax.stop_gradient(line.value)
+        begin = jnp.zeros_like(untried, jnp.int32), untried, jnp.full_like(untried, jnp.inf)
+        trials, value, error = lax.while_loop(unfinished, attempt, begin)
+        stuck = jnp.isinf(error)
+        rate = jnp.where(stuck, 0, rate_of(trials - 1))
+        own = {"learning_rate": rate, "num_linesearch_steps": trials, "decrease_error": error}
+        if self.store_grad:
+            value, own["grad"] = jax.value_and_grad(line.loss)(line.point(rate))
+        else:
+            value = straight_through(jnp.where(stuck, untried, value), line.loss(line.point(rate)))
+        if self.verbose:
+            self.report(error > self.atol, line, own)
+        return own | {"value": value}
+
+
+def value_and_grad_from_state(
+    value_fn: Callable[..., Array],
+) -> Callable[..., tuple[Array, PyTree]]:
+    """Like `jax.value_and_grad`, but reuses what the line search in `state=` has already computed.
+
+    The loss must be the same function at every step, so not one of a changing batch.
+    """
+
+    def value_and_grad(params: PyTree, *args: Any, state: State, **kwargs: Any) -> Any:
+        names = "scale_by_zoom_linesearch", "scale_by_backtracking_linesearch"
+        state = as_state(state, "value_and_grad_from_state")
+        entries = [entry for name in names for entry in find(state, name) if "grad" in entry]
+        if len(entries) != 1:
+            raise ValueError(
+                "value_and_grad_from_state needs one line search that stores its gradient: "
+                "the zoom search, or backtracking with store_grad=True."
+            )
+        layout, value = Layout(params), jnp.asarray(entries[0]["value"])
+        stored = layout.view(entries[0]["grad"], "value_and_grad_from_state: the state")
+        grad = layout.build({i: stored[i] for i in range(len(layout.leaves))})
+
+        def afresh() -> tuple[Array, PyTree]:
+            found = jax.value_and_grad(value_fn)(params, *args, **kwargs)
+            return trees.cast_like(found, (value, grad))
+
+        return lax.cond(jnp.isfinite(value), lambda: (value, grad), afresh)
+
+    return value_and_grad

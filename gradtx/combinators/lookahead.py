@@ -1,0 +1,73 @@
+"""Slow params that follow the fast ones at intervals."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx.combinators.counts import as_counted
+from gradtx.combinators.gate import restart_if
+from gradtx.core.hyper import Hyper, hyper, whole
+from gradtx.core.leaf import Leaf, Slot
+from gradtx.core.link import Node
+from gradtx.core.module import data, static
+from gradtx.core.rounding import unrounded_value
+from gradtx.core.rule import Rule
+from gradtx.core.scope import Leaves, Scope
+from gradtx.core.transformation import GradientTransformation
+from gradtx.numerics import (
+    is_narrow,
+)
+
+
+class lookahead(Rule):
+    """Lookahead (Zhang et al., 2019). Every `sync_period` steps, slow params move `slow_step_size`
+    of the way to the fast ones, which then start again from there.
+
+    It takes plain params, and keeps the slow ones in `state.slow`. As in optax, it also takes
+    `LookaheadParams` with the gradient of their fast half, and then updates both halves.
+    `reset_state` restarts `fast_optimizer` at each synchronization.
+
+    >>> tx = gradtx.lookahead(gradtx.sgd(1.0), sync_period=1, slow_step_size=0.25)
+    >>> float(tx.update(2.0, tx.init(0.0), 0.0)[0])
+    -0.5
+    """
+
+    fast_optimizer: GradientTransformation = data(convert=as_counted)
+    sync_period: int = whole()
+    slow_step_size: Hyper = hyper(at_least=0)
+    reset_state: bool = static(False)
+
+    needs_params: ClassVar[bool] = True
+    exact_params: ClassVar[bool] = True
+
+    def takes(self, keyword: str) -> bool:
+        return keyword == "slow_params"
+
+    def slots(self) -> dict[str, Slot]:
+        return {"slow": Slot(lambda param: param)}
+
+    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+        if "slow_params" in scope.extra:
+            stored = scope.stored(node.own["slow"])
+            given = scope.leaves(scope.extra["slow_params"], grads, "the slow params")
+            slow = {
+                i: unrounded_value(stored[i], x) if is_narrow(x.dtype) else x
+                for i, x in given.items()
+            }
+            node = node._replace(own={"slow": stored.replace(slow)})
+        if self.reset_state:
+            fresh = scope.count % self.sync_period == 0
+            node = node._replace(
+                parts=(restart_if(fresh, self.fast_optimizer, node.parts[0], scope),)
+            )
+        return super().advance(grads, node, scope)
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        moved = leaf.slow + self.slow_step_size * (leaf.param + leaf.fast_optimizer - leaf.slow)
+        return {"slow": jnp.where(leaf.step % self.sync_period == 0, moved, leaf.slow)}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return jnp.where(
+            leaf.step % self.sync_period == 0, leaf.slow - leaf.param, leaf.fast_optimizer
+        )

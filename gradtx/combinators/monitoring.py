@@ -1,0 +1,97 @@
+"""Links that record something about their input, and pass it on."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from gradtx import tree as trees
+from gradtx.core.link import Node
+from gradtx.core.module import static
+from gradtx.core.scope import Leaves, Scope
+from gradtx.core.state import State
+from gradtx.core.transformation import GradientTransformation
+from gradtx.rules.momentum import ema
+from gradtx.tree import PyTree
+
+
+def _as_measures(measures: Any) -> tuple[tuple[str, Any], ...]:
+    for name, measure in (named := dict(measures)).items():
+        if not (callable(measure) or hasattr(measure, "update")):
+            raise ValueError(f"must be functions or transformations, but {name!r} is {measure!r}.")
+    return tuple(named.items())
+
+
+class monitor(GradientTransformation):
+    """Keeps the latest value of each measure in `state.measurements`. They start as zeros.
+
+    `measures` maps a name to a function of the updates, or to a transformation whose output is the
+    measurement, such as `measure_with_ema`.
+
+    >>> tx = gradtx.chain(gradtx.monitor({"norm": gradtx.global_norm}), gradtx.sgd(0.1))
+    >>> _, state = tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))
+    >>> float(state.measurements["norm"])
+    5.0
+    """
+
+    measures: Any = static(convert=_as_measures)
+
+    @property
+    def stateful(self) -> bool:
+        return True
+
+    @property
+    def tree_wide(self) -> bool:
+        return True
+
+    def start(self, scope: Scope) -> Any:
+        params = scope.own_params()
+        states = {name: x.init(params) for name, x in self.measures if not callable(x)}
+        values = self._measured(params, states, params)["measurements"]
+        return {"measurements": trees.zeros_like(values), "measure_states": states}
+
+    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+        states = node.own["measure_states"]
+        return Node(self._measured(scope.tree(grads), states, scope.own_params()))
+
+    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+        return grads
+
+    def _measured(self, updates: PyTree, states: dict[str, Any], params: PyTree) -> dict[str, Any]:
+        values, states = {}, dict(states)
+        for name, measure in self.measures:
+            if callable(measure):
+                values[name] = measure(updates)
+            else:
+                values[name], states[name] = measure.update(updates, states[name], params)
+        return {"measurements": jax.tree.map(jnp.asarray, values), "measure_states": states}
+
+
+def snapshot(measure_name: str, measure: Callable[[PyTree], PyTree]) -> GradientTransformation:
+    """`monitor` with one measure."""
+    return monitor({measure_name: measure})
+
+
+@dataclasses.dataclass(frozen=True)
+class _AveragedMeasure:
+    measure: Callable[[PyTree], PyTree]
+    average: GradientTransformation
+
+    def init(self, params: PyTree) -> State:
+        return self.average.init(self.measure(params))
+
+    def update(self, updates: PyTree, state: State, params: PyTree = None) -> tuple[PyTree, State]:
+        return self.average.update(self.measure(updates), state)
+
+
+def measure_with_ema(
+    measure: Callable[[PyTree], PyTree],
+    decay: float,
+    debias: bool = True,
+    accumulator_dtype: DTypeLike | None = None,
+) -> Any:
+    """For `monitor`: the moving average of a function of the updates. See `ema`."""
+    return _AveragedMeasure(measure, ema(decay, debias, accumulator_dtype))

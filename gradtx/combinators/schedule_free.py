@@ -1,0 +1,99 @@
+"""Averaging in the place of a decaying rate."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from gradtx.core.hyper import (
+    Hyper,
+    Schedule,
+    hyper,
+    map_settings,
+)
+from gradtx.core.layout import Layout
+from gradtx.core.leaf import Leaf, Slot
+from gradtx.core.leaves import as_dtype
+from gradtx.core.link import Link, Role
+from gradtx.core.module import data, static
+from gradtx.core.rule import Rule
+from gradtx.core.state import State, as_state, find
+from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.numerics import (
+    increment,
+    safe_divide,
+    safe_power,
+)
+from gradtx.tree import PyTree
+
+
+class _OneAhead(Schedule):
+    schedule: Schedule = data()
+
+    def __call__(self, count: ArrayLike) -> Array:
+        return self.schedule(increment(jnp.asarray(count)))
+
+
+class schedule_free(Rule):
+    """Schedule-free learning (Defazio et al., 2024). Evaluate at `schedule_free_eval_params`.
+
+    `base_optimizer`, which should have no momentum, moves a point z. x is an average of z, and the
+    params, where gradients are taken, are b1·x + (1 − b1)·z.
+
+    Args:
+        base_optimizer: An optimizer with a rate.
+        learning_rate: That same rate. Each z weighs as much as the highest rate so far, to the
+            power `weight_lr_power`.
+        b1: See above.
+        weight_lr_power: See above.
+        state_dtype: The type to store z in.
+    """
+
+    base_optimizer: GradientTransformation = data(convert=as_transformation)
+    learning_rate: Hyper = hyper(at_least=0)
+    b1: Hyper = hyper(0.9, at_least=1e-6, at_most=1)
+    weight_lr_power: Hyper = hyper(2.0, at_least=0)
+    state_dtype: DTypeLike | None = static(None, convert=as_dtype)
+
+    needs_params: ClassVar[bool] = True
+    exact_params: ClassVar[bool] = True
+    role: ClassVar[Role] = Role.RATE
+
+    def prepared(self, fixed: bool) -> Link:
+        # The weights read the schedule one step ahead, so that a warm-up's first step counts.
+        rate = map_settings(lambda x: _OneAhead(x) if callable(x) else x, self.learning_rate)
+        return super().prepared(fixed)._with(learning_rate=rate)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"z": Slot(lambda param: param, dtype=self.state_dtype)}
+
+    def shared(self) -> dict[str, ArrayLike]:
+        return {"b1": self.b1, "max_lr": 0.0, "weight_sum": 0.0}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        return {"z": leaf.z + leaf.base_optimizer}
+
+    def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
+        highest = jnp.where(self.learning_rate >= tree.max_lr, self.learning_rate, tree.max_lr)
+        total = tree.weight_sum + safe_power(highest, self.weight_lr_power)
+        return {"b1": self.b1, "max_lr": highest, "weight_sum": total}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        share = safe_divide(safe_power(leaf.max_lr, self.weight_lr_power), leaf.weight_sum)
+        return share * (leaf.z - leaf.param) + (1 - share) * (1 - self.b1) * leaf.base_optimizer
+
+
+def schedule_free_eval_params(state: State, params: PyTree) -> PyTree:
+    """The average x of a schedule-free run, which is the point to evaluate and to keep."""
+    entries = find(as_state(state, "schedule_free_eval_params"), "schedule_free")
+    if not entries:
+        raise ValueError("schedule_free_eval_params: no schedule-free optimizer made this state.")
+    layout = Layout(params)
+    leaves = dict(enumerate(layout.leaves))
+    for entry in entries:
+        z, b1 = layout.view(entry["z"], "schedule_free_eval_params: the state"), entry["b1"]
+        for i, y in enumerate(layout.leaves):
+            if z[i] is not None:
+                leaves[i] = (y + (1 - b1) / b1 * (y - z[i])).astype(jnp.result_type(y))
+    return layout.build(leaves)

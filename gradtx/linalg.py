@@ -1,0 +1,93 @@
+"""Functions of stacks of matrices, with derivatives that hold where eigenvalues repeat."""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradtx.numerics import safe_divide, straight_through
+
+exact_matmul = functools.partial(jnp.matmul, precision="highest")
+
+_SMALLEST_HALVED = 256
+_ORDERS = 3
+# A run of Newton–Schulz steps on the Gram matrix loses digits, so it starts afresh this often.
+_LONGEST_RUN = 3
+
+
+def adjoint(x: Array) -> Array:
+    return x.mT.conj()
+
+
+def identity_like(x: Array) -> Array:
+    return jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape)
+
+
+def _trace(x: Array) -> Array:
+    return jnp.trace(x, axis1=-2, axis2=-1)[..., None, None]
+
+
+def inverse_fourth_root(matrix: Array, eps: Array, relative_eps: Array) -> Array:
+    """(A + (eps + relative_eps·tr A)·I)^(−1/4), for positive semidefinite A."""
+    ridge = eps + relative_eps * _trace(matrix).real
+    matrix = matrix + ridge.astype(matrix.dtype) * identity_like(matrix)
+    fixed = lax.stop_gradient(matrix)
+    values, basis = jnp.linalg.eigh(fixed)
+    values = jnp.maximum(values, lax.stop_gradient(ridge)[..., 0]).astype(matrix.dtype)
+
+    def from_basis(x: Array) -> Array:
+        return exact_matmul(x, adjoint(basis))
+
+    # Eigenvectors have no derivative where eigenvalues repeat, but the root does. So the basis is
+    # held still, and the root is expanded in a change that is 0.
+    change = exact_matmul(adjoint(basis), exact_matmul(matrix - fixed, basis))
+    for _ in range(2):
+        values = jnp.sqrt(values)
+        change = _change_of_root(values, change)
+    inverse = safe_divide(1, values)[..., None, :]
+    series = identity_like(matrix) * inverse
+    for _ in range(_ORDERS):
+        series = (identity_like(matrix) - exact_matmul(series, change)) * inverse
+    return straight_through(from_basis(basis * inverse), from_basis(exact_matmul(basis, series)))
+
+
+def _change_of_root(roots: Array, change: Array) -> Array:
+    """D such that (diag(roots) + D)² = diag(roots)² + change, right to `_ORDERS` derivatives."""
+    weights = safe_divide(1, roots[..., :, None] + roots[..., None, :])
+    result = change * weights
+    for _ in range(_ORDERS - 1):
+        result = (change - exact_matmul(result, result)) * weights
+    return result
+
+
+def refined_eigenvectors(matrix: Array, basis: Array, relative_eps: Array) -> Array:
+    """One step of orthogonal iteration. The ridge keeps it smooth where the matrix is singular."""
+    product = exact_matmul(safe_divide(matrix, _trace(matrix)), basis)
+    return jnp.linalg.qr(product + relative_eps.astype(basis.dtype) * basis)[0]
+
+
+def newton_schulz(x: Array, coefficients: Array) -> Array:
+    """X ← (a + b·XXᴴ + c·(XXᴴ)²)·X for each row (a, b, c), on matrices that are not tall.
+
+    For a wide X, several steps are taken on the small matrix XXᴴ before X is touched.
+    """
+    rows, columns = x.shape[-2:]
+    run = _LONGEST_RUN if columns > 1.5 * rows else 1
+    for stop in reversed(range(len(coefficients), 0, -run)):
+        gram, factors = _hermitian_product(x, adjoint(x)), list[Array]()
+        for a, b, c in coefficients[max(stop - run, 0) : stop]:
+            if factors:
+                gram = _hermitian_product(_hermitian_product(factors[-1], gram), factors[-1])
+            factors.append(a * identity_like(gram) + b * gram + c * _hermitian_product(gram, gram))
+        x = functools.reduce(_hermitian_product, factors) @ x
+    return x
+
+
+def _hermitian_product(left: Array, right: Array) -> Array:
+    """A product that is known to be Hermitian, so that a quarter of it need not be computed."""
+    if (size := left.shape[-2]) < _SMALLEST_HALVED:
+        return left @ right
+    half = size // 2
+    top = left[..., :half, :] @ right
+    corner = left[..., half:, :] @ right[..., half:]
+    return jnp.concatenate([top, jnp.concatenate([adjoint(top[..., half:]), corner], -1)], -2)

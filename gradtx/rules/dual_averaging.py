@@ -1,0 +1,44 @@
+"""Steps that are measured from the starting point."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx.core.hyper import Hyper, decay_rate, hyper
+from gradtx.core.leaf import Leaf, Slot
+from gradtx.core.link import Role
+from gradtx.core.rule import Rule
+from gradtx.numerics import (
+    abs_sq,
+    safe_divide,
+)
+from gradtx.rules.scaling import ASCENT_HINT
+
+
+class scale_by_madgrad(Rule):
+    """MADGRAD's step (Defazio and Jelassi, 2022): 1 − momentum of the way to z = x₀ − s/(∛v + ε).
+
+    s and v are the sums of g and |g|², each term weighted by (lr + ε)·√t.
+    """
+
+    learning_rate: Hyper = hyper(at_least=0, hint=ASCENT_HINT)
+    momentum: Hyper = decay_rate(0.9)
+    eps: Hyper = hyper(1e-6, at_least=0)
+
+    needs_params: ClassVar[bool] = True
+    exact_params: ClassVar[bool] = True
+    role: ClassVar[Role] = Role.RATE
+
+    def slots(self) -> dict[str, Slot]:
+        return {"grad_sum_sq": Slot(real=True), "s": Slot(), "x0": Slot(lambda param: param)}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        weight = (self.learning_rate + self.eps) * jnp.sqrt(leaf.time)
+        squares = leaf.grad_sum_sq + weight * abs_sq(g)
+        return {"grad_sum_sq": squares, "s": leaf.s + weight * g, "x0": leaf.x0}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        empty = leaf.grad_sum_sq == 0
+        root = jnp.where(empty, 0, jnp.exp(jnp.log(jnp.where(empty, 1, leaf.grad_sum_sq)) / 3))
+        return self.momentum.rate * (leaf.x0 - leaf.param - safe_divide(leaf.s, root + self.eps))

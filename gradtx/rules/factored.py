@@ -1,0 +1,106 @@
+"""Second moments that are kept for a leaf's rows and columns, and not for its elements."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradtx.core.hyper import Hyper, decay_rate, hyper, whole
+from gradtx.core.leaf import Leaf, Slot
+from gradtx.core.module import static
+from gradtx.core.rule import Rule
+from gradtx.numerics import (
+    abs_sq,
+    normalize,
+    safe_divide,
+    safe_sqrt,
+    sum_of_squares,
+)
+
+
+def power_decay(count: Array, exponent: Array) -> Array:
+    """Adafactor's decay after `count` updates: 1 − (count + 1)^−exponent."""
+    return 1 - (count + 1) ** -exponent
+
+
+class scale_by_factored_rms(Rule):
+    """Adafactor's scaling (Shazeer and Stern, 2018): outputs g/√v.
+
+    v is the moving average of |g|² + ε. If a leaf's two longest axes have at least
+    `min_dim_size_to_factor` elements, v is rebuilt from its means along each of them. The decay is
+    `decay_rate_fn(earlier updates − step_offset, decay_rate)`.
+    """
+
+    factored: bool = static(True)
+    decay_rate: Hyper = hyper(0.8, at_least=0)
+    step_offset: Hyper = hyper(0)
+    min_dim_size_to_factor: int = whole(128, at_least=0)
+    epsilon: Hyper = hyper(1e-30, at_least=0)
+    decay_rate_fn: Callable[[Array, Array], Array] = static(power_decay)
+
+    def axes(self, x: Array) -> dict[str, int]:
+        """The axis that each factor is the mean along, if there are factors."""
+        if not self.factored or x.ndim < 2 or not x.size:
+            return {}
+        second, longest = np.argsort(x.shape)[-2:].tolist()
+        enough = x.shape[second] >= self.min_dim_size_to_factor
+        return {"v_row": longest, "v_col": second} if enough else {}
+
+    def slots(self) -> dict[str, Slot]:
+        def factor(name: str) -> Slot:
+            return Slot(
+                real=True, like=lambda p: p.sum(axes[name]) if (axes := self.axes(p)) else None
+            )
+
+        whole_leaf = Slot(real=True, like=lambda p: None if self.axes(p) else p)
+        return {"v_row": factor("v_row"), "v_col": factor("v_col"), "v": whole_leaf}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        decay = self.decay_rate_fn(leaf.time - 1 - self.step_offset, self.decay_rate)
+        means = {name: sum_of_squares(g, a) / g.shape[a] for name, a in self.axes(g).items()}
+        return {
+            name: decay * leaf.slots[name] + (1 - decay) * (mean + self.epsilon)
+            for name, mean in (means or {"v": abs_sq(g)}).items()
+        }
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        if not (axes := self.axes(g)):
+            return safe_divide(g, safe_sqrt(leaf.v))
+        rows, columns = (jnp.expand_dims(leaf.slots[name], axis) for name, axis in axes.items())
+        mean = rows.mean(axes["v_col"], keepdims=True)
+        by_row = safe_divide(safe_sqrt(mean), safe_sqrt(rows))
+        return g * by_row * safe_divide(1, safe_sqrt(columns))
+
+
+class scale_by_sm3(Rule):
+    """SM3's scaling (Anil et al., 2019): outputs the moving average, by b1, of g/√(s + ε).
+
+    s is |g|² plus the least of an element's bounds, of which it has one along each axis. Each bound
+    then becomes the largest s that it covers. With b2 below 1, s is an average and not a sum.
+    """
+
+    b1: Hyper = decay_rate(0.9)
+    b2: Hyper = hyper(1.0, at_least=0, at_most=1)
+    eps: Hyper = hyper(1e-8, at_least=0)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"mu": Slot(real=True, like=lambda p: _largest(p.real)), "nu": Slot()}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        bounds = jnp.ix_(*jnp.split(leaf.mu, np.cumsum(g.shape[:-1], dtype=int)))
+        least = functools.reduce(jnp.minimum, bounds).reshape(g.shape)
+        total = self.b2 * least + jnp.where(self.b2 == 1, 1, 1 - self.b2) * abs_sq(g)
+        scaled = normalize(g, total, self.eps, eps_in_sqrt=True)
+        return {"mu": _largest(total), "nu": self.b1.average(leaf.nu, scaled)}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return leaf.nu
+
+
+def _largest(x: Array) -> Array:
+    """For each axis in turn, the largest element at each of its indices."""
+    axes = range(max(x.ndim, 1))
+    x = jnp.atleast_1d(x)
+    return jnp.concatenate([x.max(tuple(b for b in axes if b != a), initial=0) for a in axes])

@@ -1,0 +1,114 @@
+"""Rules that scale each leaf as a whole, by its norms."""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from gradtx.core.hyper import Hyper, decay_rate, hyper
+from gradtx.core.leaf import Leaf, Slot
+from gradtx.core.leaves import as_dtype
+from gradtx.core.link import Role
+from gradtx.core.module import static
+from gradtx.core.rule import Rule
+from gradtx.numerics import (
+    norm,
+    normalize,
+    root_mean_square,
+    safe_divide,
+    sum_of_squares,
+)
+from gradtx.rules.scaling import ASCENT_HINT
+
+
+class scale_by_trust_ratio(Rule):
+    """g·trust_coefficient·‖p‖/(‖g‖ + ε), for each leaf (You et al., 2020).
+
+    Each norm counts as at least `min_norm`. If either is 0, the leaf passes unchanged.
+    """
+
+    min_norm: Hyper = hyper(0.0, at_least=0)
+    trust_coefficient: Hyper = hyper(1.0, at_least=0)
+    eps: Hyper = hyper(0.0, at_least=0)
+
+    needs_params: ClassVar[bool] = True
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        size, speed = (jnp.maximum(norm(x), self.min_norm) for x in (leaf.param, g))
+        ratio = self.trust_coefficient * safe_divide(size, speed + self.eps)
+        return {"ratio": jnp.where((size == 0) | (speed == 0), 1, ratio)}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return leaf.ratio * g
+
+
+class scale_by_param_block_norm(Rule):
+    """g·max(‖p‖, min_scale), for each leaf."""
+
+    min_scale: Hyper = hyper(1e-3, at_least=0)
+
+    needs_params: ClassVar[bool] = True
+    _measure: ClassVar[Any] = staticmethod(norm)
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        return {"size": jnp.maximum(self._measure(leaf.param), self.min_scale)}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return leaf.size * g
+
+
+class scale_by_param_block_rms(scale_by_param_block_norm):
+    """g·max(rms(p), min_scale), for each leaf."""
+
+    _measure: ClassVar[Any] = staticmethod(root_mean_square)
+
+
+class scale_by_novograd(Rule):
+    """NovoGrad's scaling (Ginsburg et al., 2019): m ← b1·m + g/(√v + ε) + weight_decay·p.
+
+    v is one number for each leaf: the moving average of ‖g‖², starting at its first value.
+    """
+
+    b1: Hyper = decay_rate(0.9)
+    b2: Hyper = decay_rate(0.25)
+    eps: Hyper = hyper(1e-8, at_least=0)
+    eps_root: Hyper = hyper(0.0, at_least=0)
+    weight_decay: Hyper = hyper(0.0, at_least=0)
+    mu_dtype: DTypeLike | None = static(None, convert=as_dtype)
+
+    needs_params: ClassVar[bool] = True
+
+    def slots(self) -> dict[str, Slot]:
+        return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(real=True, like=jnp.sum)}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        power = sum_of_squares(g)
+        nu = jnp.where(leaf.step == 1, power, self.b2.average(leaf.nu, power))
+        push = normalize(g, nu + self.eps_root, self.eps) + self.weight_decay * leaf.param
+        return {"mu": self.b1.value * leaf.mu + push, "nu": nu}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return leaf.mu
+
+
+class fromage_step(Rule):
+    """The step that takes p to (p − lr·g)/√(1 + lr²)."""
+
+    learning_rate: Hyper = hyper(at_least=0, hint=ASCENT_HINT)
+
+    needs_params: ClassVar[bool] = True
+    role: ClassVar[Role] = Role.RATE
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        growth = jnp.sqrt(1 + self.learning_rate**2)
+        # 1 − 1/growth would cancel to 0 at small rates.
+        pull = self.learning_rate / (1 + growth) * leaf.param
+        return -self.learning_rate / growth * (g + pull)
+
+
+class centralize(Rule):
+    """Subtracts from each leaf of two or more axes its mean over all but the first (Yong, 2020)."""
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return g - g.mean(tuple(range(1, g.ndim)), keepdims=True) if g.ndim > 1 else g

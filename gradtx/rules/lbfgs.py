@@ -1,0 +1,87 @@
+"""The limited-memory BFGS direction."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+from jax.typing import ArrayLike
+
+from gradtx.core.hyper import whole
+from gradtx.core.leaf import Leaf, Slot
+from gradtx.core.module import static
+from gradtx.core.rule import Rule
+from gradtx.numerics import (
+    safe_divide,
+    safe_sqrt,
+)
+from gradtx.tree import vdot
+
+
+class scale_by_lbfgs(Rule):
+    """The gradient times an inverse Hessian that is estimated from the last steps (Nocedal, 1980).
+
+    It keeps `memory_size` changes s of the params and y of the gradient. With `scale_init_precond`
+    the estimate starts from ⟨s, y⟩/⟨y, y⟩ times the identity, and the first norm is at most 1.
+    """
+
+    memory_size: int = whole(10)
+    scale_init_precond: bool = static(True)
+
+    needs_params: ClassVar[bool] = True
+    exact_params: ClassVar[bool] = True
+
+    def slots(self) -> dict[str, Slot]:
+        history = Slot(like=lambda p: lax.broadcast(p, (self.memory_size,)))
+        return {"params": Slot(), "updates": Slot(), "s": history, "y": history}
+
+    def shared(self) -> dict[str, ArrayLike]:
+        """⟨sᵢ, yⱼ⟩ and ⟨yᵢ, yⱼ⟩ from oldest to newest, and the output's weights of g, s and y."""
+        square, weights = np.zeros((self.memory_size,) * 2), np.zeros((2, self.memory_size))
+        return {"sy": square, "yy": square, "gamma": 0.0, "weights": weights}
+
+    def newest(self, leaf: Leaf) -> Array:
+        """The place of the latest change in the histories, which are rings."""
+        return (leaf.step - 2) % self.memory_size
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        s, y = (
+            jnp.where(leaf.step == 1, 0, x) for x in (leaf.param - leaf.params, g - leaf.updates)
+        )
+        histories = {
+            "s": leaf.s.at[self.newest(leaf)].set(s),
+            "y": leaf.y.at[self.newest(leaf)].set(y),
+        }
+        return {"params": leaf.param, "updates": g} | histories
+
+    def tally(self, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:
+        pair = jnp.stack([g, new.y[self.newest(new)]]).conj()
+        s, y = (
+            jnp.einsum("a...,b...->ab", pair, x, precision="highest").real for x in (new.s, new.y)
+        )
+        return {"s": s, "y": y, "gg": vdot(g, g)}
+
+    def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
+        # The two-loop recursion, on inner products alone, is two triangular solves.
+        turn = self.newest(tree) + 1
+        (sg, s_new), (yg, y_new) = (jnp.roll(sums[name], -turn, 1) for name in "sy")
+        sy = jnp.triu(jnp.roll(tree.sy, (-1, -1), (0, 1))).at[-1].set(0).at[:, -1].set(s_new)
+        yy = jnp.roll(tree.yy, (-1, -1), (0, 1)).at[-1].set(y_new).at[:, -1].set(y_new)
+        gamma = jnp.ones_like(sums["gg"])
+        if self.scale_init_precond:
+            gamma = jnp.where(y_new[-1] > 0, safe_divide(s_new[-1], y_new[-1]), 1)
+            gamma = jnp.where(tree.step == 1, 1 / jnp.maximum(safe_sqrt(sums["gg"]), 1), gamma)
+        rho = safe_divide(1, jnp.diag(sy))
+        alpha = solve_triangular(rho[:, None] * sy, rho * sg, unit_diagonal=True)
+        rest = alpha - rho * gamma * (yg - jnp.dot(yy, alpha, precision="highest"))
+        of_s = solve_triangular(rho[:, None] * sy.T, rest, lower=True, unit_diagonal=True)
+        weights = jnp.roll(jnp.stack([of_s, -gamma * alpha]), turn, 1)
+        return {"sy": sy, "yy": yy, "gamma": gamma, "weights": weights}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        terms = (
+            leaf.weights[0, k] * leaf.s[k] + leaf.weights[1, k] * leaf.y[k]
+            for k in range(self.memory_size)
+        )
+        return sum(terms, leaf.gamma * g)

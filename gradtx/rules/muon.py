@@ -1,0 +1,141 @@
+"""Momentum, with each matrix made nearly orthogonal."""
+
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from gradtx.core.hyper import Hyper, as_number, choice, decay_rate, hyper, whole
+from gradtx.core.labels import labelled
+from gradtx.core.leaf import Leaf, Slot
+from gradtx.core.leaves import as_dtype
+from gradtx.core.matrices import as_matrix_axes
+from gradtx.core.module import FieldError, data, static
+from gradtx.core.rule import Rule
+from gradtx.core.scope import Scope
+from gradtx.linalg import adjoint, newton_schulz
+from gradtx.numerics import (
+    norm,
+    safe_divide,
+    safe_sqrt,
+)
+from gradtx.tree import vdot
+
+STANDARD_COEFFICIENTS = 3.4445, -4.775, 2.0315
+_PRESETS = {
+    "standard": STANDARD_COEFFICIENTS,
+    # Ahn et al., "Dion", 2025.
+    "dion": [
+        (4.0848, -6.8946, 2.927),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ],
+}
+
+
+def _as_coefficients(value: Any) -> Any:
+    value = _PRESETS.get(value) if isinstance(value, str) else value
+    if np.shape(value)[-1:] != (3,) or np.ndim(value) > 2:
+        raise ValueError(
+            f"must be three numbers, a row of three a step, or one of {list(_PRESETS)}."
+        )
+    return tuple(map(_as_coefficients if np.ndim(value) == 2 else as_number, value))
+
+
+def as_muon_axes(value: Any) -> Any:
+    return as_matrix_axes(value, guess="named")
+
+
+class scale_by_muon(Rule):
+    """Muon's direction (Jordan et al., 2024): momentum, with its singular values brought near 1.
+
+    Args:
+        ns_coeffs: (a, b, c) of the Newton–Schulz step X ← (a + b·XXᵀ + c·(XXᵀ)²)·X, a row of them
+            for each step, "standard" or "dion".
+        ns_steps: The number of those steps.
+        beta: The momentum's decay.
+        eps: Keeps the first normalization finite.
+        mu_dtype: The type to store the momentum in.
+        nesterov: Whether to look one step ahead in the momentum.
+        adaptive: Whether to multiply the result by its inner product with the momentum.
+        preconditioning: How X is scaled to a spectral norm of at most 1: by its "frobenius",
+            "spectral" or "schatten" 4-norm, or row by row ("aol").
+        weight_dimension_numbers: The axes of each leaf's matrices. Every leaf must have some.
+    """
+
+    ns_coeffs: Any = data(STANDARD_COEFFICIENTS, convert=_as_coefficients)
+    ns_steps: int = whole(5)
+    beta: Hyper = decay_rate(0.95)
+    eps: Hyper = hyper(1e-8, at_least=0)
+    mu_dtype: DTypeLike | None = static(None, convert=as_dtype)
+    _: KW_ONLY
+    nesterov: bool = static(True)
+    adaptive: bool = static(False)
+    preconditioning: str = choice("frobenius", "spectral", "aol", "schatten")
+    weight_dimension_numbers: Any = labelled(None, as_matrix_axes)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.ns_coeffs[0], tuple) and len(self.ns_coeffs) > self.ns_steps:
+            raise FieldError(self.name, "ns_coeffs", "must have no more rows than ns_steps.")
+
+    def slots(self) -> dict[str, Slot]:
+        return {"mu": Slot(dtype=self.mu_dtype)}
+
+    def start(self, scope: Scope) -> Any:
+        for i, axes in scope.labels(self.weight_dimension_numbers, "its axes").items():
+            if not axes and scope.layout.leaves[i].size:
+                raise scope.error(
+                    f"{scope.layout.describe(i)} does not count as a matrix. Give its "
+                    "weight_dimension_numbers, or use muon, which hands such leaves to Adam."
+                )
+        return super().start(scope)
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        mu = self.beta.average(leaf.mu, g)
+        ahead = self.beta.look_ahead(mu, g) if self.nesterov else self.beta.debias(mu)
+        if not (axes := self.weight_dimension_numbers):
+            return {"mu": mu, "result": ahead}
+        result = axes.join(self.orthogonalized(axes.split(ahead)), g.shape)
+        return {"mu": mu, "result": vdot(ahead, result) * result if self.adaptive else result}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return leaf.result
+
+    def orthogonalized(self, x: Array) -> Array:
+        if x.shape[-2] > x.shape[-1]:
+            return self.orthogonalized(x.mT).mT
+        rows = jnp.asarray(self.ns_coeffs, x.dtype)
+        rows = rows if rows.ndim == 2 else jnp.broadcast_to(rows, (self.ns_steps, 3))
+        x = safe_divide(x, self.spectral_bound(x).astype(x.dtype))
+        return newton_schulz(x[0], rows)[None] if len(x) == 1 else newton_schulz(x, rows)
+
+    def spectral_bound(self, x: Array) -> Array:
+        size = norm(x, (-2, -1), keepdims=True)
+        if self.preconditioning == "frobenius":
+            return size + self.eps
+        unit = safe_divide(x, size.astype(x.dtype))  # so that fourth powers cannot overflow
+        if self.preconditioning == "spectral":
+            return size * jnp.linalg.norm(unit, 2, (-2, -1), keepdims=True) + self.eps
+        gram = unit @ adjoint(unit)
+        by_row = self.preconditioning == "aol"
+        bound = abs(gram).sum(-1, keepdims=True) if by_row else norm(gram, (-2, -1), keepdims=True)
+        return jnp.maximum(size * safe_sqrt(bound), 1e-4)
+
+
+class scale_by_shape(Rule):
+    """g·√max(1, outputs/inputs), or g·consistent_rms·√max(inputs, outputs) (Liu et al., 2025)."""
+
+    weight_dimension_numbers: Any = labelled(None, as_matrix_axes)
+    consistent_rms: Hyper = hyper(None, at_least=0)
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        _, inputs, outputs = self.weight_dimension_numbers.sizes(g.shape)
+        if self.consistent_rms is None:
+            return max(1, outputs / inputs) ** 0.5 * g
+        return self.consistent_rms * max(inputs, outputs) ** 0.5 * g

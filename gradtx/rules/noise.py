@@ -1,0 +1,124 @@
+"""Random noise, for exploration and for differential privacy."""
+
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx.core import random
+from gradtx.core.hyper import Hyper, hyper
+from gradtx.core.leaf import Leaf
+from gradtx.core.module import FieldError, static
+from gradtx.core.random import RandomRule
+from gradtx.numerics import (
+    safe_sqrt,
+    shrinkage,
+    widen,
+)
+from gradtx.tree import PyTree, flatten, global_norm
+
+
+class _Seeded(RandomRule):
+    """Takes the key under optax's older name `seed` too."""
+
+    def __post_init__(self) -> None:
+        key, seed = vars(self)["key"], vars(self)["seed"]
+        if key is not None and seed is not None:
+            raise FieldError(self.name, "seed", "must be left out if there is a key.")
+        if key is None and seed is None and self.per_example:
+            raise FieldError(self.name, "key", "must be given, since known noise protects nothing.")
+        vars(self).update(key=key if seed is None else seed, seed=None)
+        super().__post_init__()
+
+
+class add_noise(_Seeded):
+    """Adds Gaussian noise of variance η/t^γ (Neelakantan et al., 2015). `key` may be an int."""
+
+    eta: Hyper = hyper(at_least=0)
+    gamma: Hyper = hyper(at_least=0)
+    key: Any = random.seed()
+    _: KW_ONLY
+    seed: Any = static(None)
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        size = safe_sqrt(self.eta / leaf.time**self.gamma)
+        return g + size * jax.random.normal(leaf.own_key, g.shape, g.dtype)
+
+
+class differentially_private_aggregate(_Seeded):
+    """DP-SGD's mean (Abadi et al., 2016) of gradients that have the examples on their first axis.
+
+    Each example is clipped to `l2_norm_clip`, and their sum gets Gaussian noise whose deviation is
+    `noise_multiplier` times that. It stands first in a chain. Keep `key`, and the state, secret.
+    """
+
+    l2_norm_clip: Hyper = hyper(at_least=0)
+    noise_multiplier: Hyper = hyper(at_least=0)
+    key: Any = random.seed()
+    _: KW_ONLY
+    seed: Any = static(None)
+
+    per_example: ClassVar[bool] = True
+
+    def split(self, key: Array, leaves: int) -> Array:
+        return jax.random.split(key, leaves + 1)[1:]
+
+    def summarize(self, grads: list[Array]) -> Array | None:
+        return _example_norms(grads, self.name) if grads else None
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        if self.l2_norm_clip.shape:
+            raise ValueError(f"{self.name}: l2_norm_clip must be a single number.")
+        return {"total": _clipped_sum(g, leaf.summary, self.l2_norm_clip)}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        noise = jax.random.normal(leaf.own_key, leaf.total.shape, g.dtype)
+        # Each part of a complex sample has only half of the variance.
+        size = self.noise_multiplier * self.l2_norm_clip * (2**0.5 if jnp.iscomplexobj(g) else 1)
+        return (leaf.total + size * noise) / len(g)
+
+
+def _example_norms(grads: PyTree, caller: str) -> Array:
+    counts = {jnp.shape(g)[:1] for g in jax.tree.leaves(grads)}
+    if len(counts) != 1 or () in counts:
+        raise ValueError(
+            f"{caller}: each gradient must have the examples on its first axis, but those axes "
+            f"have the sizes {sorted(counts)}."
+        )
+    return jax.vmap(global_norm)(grads)
+
+
+def _clipped_sum(g: Array, norms: Array, bound: Any) -> Array:
+    g = widen(jnp.asarray(g))
+    return jnp.tensordot(
+        shrinkage(norms, bound, norms > bound).astype(g.dtype), g, 1, precision="highest"
+    )
+
+
+def per_example_global_norm_clip(grads: PyTree, l2_norm_clip: Any) -> tuple[PyTree, Array]:
+    """The sum of the examples' gradients, each clipped to a norm, and how many were clipped.
+
+    >>> total, clipped = gradtx.per_example_global_norm_clip(jnp.array([[4.0], [0.5]]), 1.0)
+    >>> total.item(), int(clipped)
+    (1.5, 1)
+    """
+    norms = _example_norms(grads, "per_example_global_norm_clip")
+    total = jax.tree.map(lambda g: _clipped_sum(g, norms, l2_norm_clip), grads)
+    return total, jnp.sum(norms > l2_norm_clip)
+
+
+def per_example_layer_norm_clip(
+    grads: PyTree, global_l2_norm_clip: Any, uniform: bool = True
+) -> tuple[PyTree, PyTree]:
+    """Like `per_example_global_norm_clip`, with a bound and a count for each leaf.
+
+    The squared bound is shared out equally, or without `uniform` by the leaves' sizes.
+    """
+    _example_norms(grads, "per_example_layer_norm_clip")
+    leaves, treedef = flatten(grads)
+    weights = [1 if uniform else jnp.size(g) for g in leaves]
+    bounds = [global_l2_norm_clip * (weight / sum(weights)) ** 0.5 for weight in weights]
+    totals, counts = zip(*map(per_example_global_norm_clip, leaves, bounds), strict=True)
+    return treedef.unflatten(totals), treedef.unflatten(counts)

@@ -1,0 +1,80 @@
+"""Links for the end of a chain, which look at where its steps take the params."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx.core.hyper import Hyper, decay_rate, hyper
+from gradtx.core.leaf import Leaf, Slot
+from gradtx.core.link import Role
+from gradtx.core.rule import Rule
+from gradtx.numerics import (
+    after,
+)
+
+
+class keep_params_nonnegative(Rule):
+    """Shortens each step that would take a parameter below 0, so that it ends at 0."""
+
+    needs_params: ClassVar[bool] = True
+    exact_params: ClassVar[bool] = True
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        if jnp.iscomplexobj(g):
+            raise TypeError(f"{self.name}: a complex parameter has no sign.")
+        return jnp.where(leaf.param + g < 0, -leaf.param, g)
+
+
+class average_params(Rule):
+    """Keeps a moving average of the params in `state.average`, and passes the steps on.
+
+    It is free of the bias of its start. With no `decay` it is the plain mean of all iterates
+    (Polyak and Juditsky, 1992).
+
+    >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.average_params(0.9))
+    >>> float(tx.update(0.25, tx.init(1.0), 1.0)[1].average)
+    0.75
+    """
+
+    decay: Hyper = decay_rate(None)
+
+    needs_params: ClassVar[bool] = True
+
+    def slots(self) -> dict[str, Slot]:
+        return {"average": Slot(lambda param: param)}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        share = 1 / leaf.time if self.decay is None else self.decay.debias(self.decay.rate)
+        return {"average": leaf.average + share * (leaf.param + g - leaf.average)}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return after(g, leaf.average)
+
+
+class averaged_sgd_step(Rule):
+    """torch's ASGD: the step is −η·(g + λ·p), and `state.ax` is the params' mean after step t0.
+
+    η is lr/(1 + λ·lr·t)^α, from the rate and the t of the step before.
+    """
+
+    lr: Hyper = hyper(at_least=0)
+    lambd: Hyper = hyper(at_least=0)
+    alpha: Hyper = hyper(at_least=0)
+    t0: Hyper = hyper(at_least=0, infinite=True)
+
+    needs_params: ClassVar[bool] = True
+    role: ClassVar[Role] = Role.RATE
+
+    def slots(self) -> dict[str, Slot]:
+        return {"ax": Slot(), "eta": Slot(real=True, like=lambda p: jnp.sum(p) * self.lr)}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        rate = jnp.where(leaf.step == 1, self.lr, leaf.eta)
+        moved = leaf.param - rate * (g + self.lambd * leaf.param)
+        ax = leaf.ax + (moved - leaf.ax) / jnp.maximum(leaf.time - 1 - self.t0, 1)
+        eta = self.lr / (1 + self.lambd * self.lr * leaf.time) ** self.alpha
+        return {"ax": ax, "eta": eta, "rate": rate}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return after(-leaf.rate * (g + self.lambd * leaf.param), leaf.ax)

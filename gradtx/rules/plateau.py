@@ -1,0 +1,78 @@
+"""A rate that falls when the loss stops falling."""
+
+import math
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from gradtx.core.hyper import Hyper, hyper, whole
+from gradtx.core.leaf import Leaf
+from gradtx.core.rule import Rule
+from gradtx.numerics import (
+    cast,
+    increment,
+)
+from gradtx.tree import where
+
+
+def loss_value(leaf: Leaf, owner: str) -> Array:
+    """The `value` that `update` was given, as a float."""
+    value = leaf.extra["value"]
+    if getattr(value, "shape", None) != ():
+        raise ValueError(f"{owner}: value must be the loss, a single number, got {value!r}.")
+    return cast(value, leaf.time.dtype)
+
+
+class reduce_on_plateau(Rule):
+    """Multiplies its input by `state.scale`, which shrinks whenever the loss has stalled.
+
+    It follows an optimizer in a chain, and needs `update(..., value=loss)`.
+
+    Args:
+        factor: What the scale is multiplied by.
+        patience: How many means in a row may fail to improve before that happens.
+        rtol: A mean improves if it is below (1 − rtol)·best − atol.
+        atol: See `rtol`.
+        cooldown: How many means to ignore after a reduction.
+        accumulation_size: How many calls' values make one mean.
+        min_scale: The least scale.
+    """
+
+    factor: Hyper = hyper(0.1, at_least=0, below=1)
+    patience: Hyper = hyper(10, at_least=0, whole=True)
+    rtol: Hyper = hyper(1e-4, at_least=0, at_most=1)
+    atol: Hyper = hyper(0.0, at_least=0)
+    cooldown: Hyper = hyper(0, at_least=0, whole=True)
+    accumulation_size: int = whole(1)
+    min_scale: Hyper = hyper(0.0, at_least=0)
+
+    extra_args: ClassVar[tuple[str, ...]] = ("value",)
+
+    def shared(self) -> dict[str, ArrayLike]:
+        counts = dict.fromkeys(("plateau_count", "cooldown_count", "seen"), np.int32(0))
+        return {"scale": 1.0, "best_value": math.inf, "total": 0.0, **counts}
+
+    def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
+        total, seen = tree.total + loss_value(tree, self.name), tree.seen + 1
+        mean, cooling = total / self.accumulation_size, tree.cooldown_count > 0
+        improved = mean < (1 - self.rtol) * lax.stop_gradient(tree.best_value) - self.atol
+        stalled = jnp.where(improved | cooling, 0, increment(tree.plateau_count))
+        reduce = ~cooling & (stalled == self.patience.round().astype(stalled.dtype))
+        rest = jnp.where(reduce, self.cooldown.round().astype(stalled.dtype), 0)
+        judged = {
+            "scale": jnp.maximum(jnp.where(reduce, self.factor, 1) * tree.scale, self.min_scale),
+            "best_value": jnp.where(improved, mean, tree.best_value),
+            "plateau_count": jnp.where(reduce, 0, stalled),
+            "cooldown_count": jnp.where(cooling, tree.cooldown_count - 1, rest),
+            "total": 0,
+            "seen": 0,
+        }
+        return where(
+            seen >= self.accumulation_size, judged, tree.others | {"total": total, "seen": seen}
+        )
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return leaf.scale * g

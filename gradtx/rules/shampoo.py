@@ -1,0 +1,171 @@
+"""Preconditioners for the rows and the columns of each matrix."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradtx.core.hyper import Hyper, decay_rate, hyper, whole
+from gradtx.core.labels import labelled
+from gradtx.core.leaf import Leaf, Slot
+from gradtx.core.matrices import as_matrix_axes
+from gradtx.core.rule import Rule
+from gradtx.linalg import (
+    adjoint,
+    exact_matmul,
+    identity_like,
+    inverse_fourth_root,
+    refined_eigenvectors,
+)
+from gradtx.numerics import (
+    abs_sq,
+    normalize,
+)
+
+
+class _Kronecker(Rule):
+    """Keeps GGᵀ and GᵀG for each block of a matrix, and a costly function of each."""
+
+    _: KW_ONLY
+    update_every: int = whole(10)
+    block_size: int = whole(512)
+    weight_dimension_numbers: Any = labelled(None, as_matrix_axes)
+
+    def blocks(self, x: Array) -> Array:
+        """x as a stack of equal blocks. Zeros pad it, and affect nothing."""
+        stack = self.weight_dimension_numbers.split(x)
+        (down, height), (across, width) = map(self._tiling, stack.shape[1:])
+        padding = (0, 0), (0, down * height - stack.shape[1]), (0, across * width - stack.shape[2])
+        tiles = jnp.pad(stack, padding).reshape(-1, down, height, across, width)
+        return tiles.swapaxes(2, 3).reshape(-1, height, width)
+
+    def joined(self, blocks: Array, shape: tuple[int, ...]) -> Array:
+        _, rows, columns = self.weight_dimension_numbers.sizes(shape)
+        (down, height), (across, width) = map(self._tiling, (rows, columns))
+        tiles = blocks.reshape(-1, down, across, height, width).swapaxes(2, 3)
+        stack = tiles.reshape(-1, down * height, across * width)[:, :rows, :columns]
+        return self.weight_dimension_numbers.join(stack, shape)
+
+    def _tiling(self, size: int) -> tuple[int, int]:
+        count = math.ceil(size / self.block_size)
+        return count, math.ceil(size / count)
+
+    def side_slots(self, left: str, right: str, identity: bool = False) -> dict[str, Slot]:
+        def slot(side: int) -> Slot:
+            def like(p: Array) -> Any:
+                return _grams(self.blocks(p))[side] if self.weight_dimension_numbers else None
+
+            return Slot((lambda p: identity_like(like(p))) if identity else 0.0, like=like)
+
+        return {left: slot(0), right: slot(1)}
+
+
+def _grams(blocks: Array) -> tuple[Array, Array]:
+    return exact_matmul(blocks, adjoint(blocks)), exact_matmul(adjoint(blocks), blocks)
+
+
+class scale_by_shampoo(_Kronecker):
+    """Shampoo's direction (Gupta et al., 2018): L^(−1/4)·G·R^(−1/4), with L and R from GGᵀ and GᵀG.
+
+    A leaf that is no matrix is divided by the root of its own squares, as in Adagrad.
+
+    Args:
+        b2: The decay of the averages L and R. With `None` they are sums, as in the paper.
+        eps: Added to their diagonals.
+        relative_eps: Added too, times the trace, to stay above their rounding errors.
+        update_every: The roots are computed at the first step, and then at this interval.
+        block_size: A longer side is cut into equal blocks, each with its own L and R.
+        weight_dimension_numbers: The axes of each leaf's matrices, or `None` for no matrix.
+    """
+
+    b2: Hyper = decay_rate(None)
+    eps: Hyper = hyper(1e-16, at_least=0)
+    relative_eps: Hyper = hyper(1e-6, at_least=0)
+
+    def slots(self) -> dict[str, Slot]:
+        diagonal = Slot(real=True, like=lambda p: None if self.weight_dimension_numbers else p)
+        sides = self.side_slots("left", "right") | self.side_slots("left_root", "right_root")
+        return sides | {"diagonal": diagonal}
+
+    def gathered(self, old: Array, new: Array) -> Array:
+        return old + new if self.b2 is None else self.b2.average(old, new)
+
+    def debiased(self, total: Array) -> Array:
+        return total if self.b2 is None else self.b2.debias(total)
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        if not self.weight_dimension_numbers:
+            return {"diagonal": self.gathered(leaf.diagonal, abs_sq(g))}
+        blocks = self.blocks(g)
+        left, right = map(self.gathered, (leaf.left, leaf.right), _grams(blocks))
+
+        def roots() -> list[Array]:
+            ridge = self.eps, self.relative_eps
+            return [inverse_fourth_root(self.debiased(x), *ridge) for x in (left, right)]
+
+        due = (leaf.step - 1) % self.update_every == 0
+        before, behind = lax.cond(due, roots, lambda: [leaf.left_root, leaf.right_root])
+        result = self.joined(before @ blocks @ behind, g.shape)
+        return {
+            "left": left,
+            "right": right,
+            "left_root": before,
+            "right_root": behind,
+            "result": result,
+        }
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        if self.weight_dimension_numbers:
+            return leaf.result
+        return normalize(g, self.debiased(leaf.diagonal), self.eps, eps_in_sqrt=True)
+
+
+class scale_by_soap(_Kronecker):
+    """SOAP's direction (Vyas et al., 2024): Adam's, in the eigenbases of Shampoo's L and R.
+
+    The bases start as the identity. Every `update_every` steps, one step of orthogonal iteration
+    refines them, with `relative_eps` times the trace on the diagonal. A leaf that is no matrix gets
+    plain Adam. `block_size` and `weight_dimension_numbers` are those of `scale_by_shampoo`.
+    """
+
+    b1: Hyper = decay_rate(0.95)
+    b2: Hyper = decay_rate(0.95)
+    eps: Hyper = hyper(1e-8, at_least=0)
+    relative_eps: Hyper = hyper(1e-6, at_least=0)
+
+    def slots(self) -> dict[str, Slot]:
+        nu = Slot(real=True, like=lambda p: self.blocks(p) if self.weight_dimension_numbers else p)
+        bases = self.side_slots("left_basis", "right_basis", identity=True)
+        return {"mu": Slot(), "nu": nu} | self.side_slots("left", "right") | bases
+
+    def adam(self, g: Array, mu: Array, nu: Array) -> tuple[Array, Array]:
+        nu = self.b2.average(nu, abs_sq(g))
+        return normalize(self.b1.debias(mu), self.b2.debias(nu), self.eps), nu
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        mu = self.b1.average(leaf.mu, g)
+        if not self.weight_dimension_numbers:
+            result, nu = self.adam(g, mu, leaf.nu)
+            return {"mu": mu, "nu": nu, "result": result}
+        blocks, bases = self.blocks(g), [leaf.left_basis, leaf.right_basis]
+        turned = (adjoint(bases[0]) @ x @ bases[1] for x in (blocks, self.blocks(mu)))
+        step, nu = self.adam(next(turned), next(turned), leaf.nu)
+        result = self.joined(bases[0] @ step @ adjoint(bases[1]), g.shape)
+        sides = list(map(self.b2.average, (leaf.left, leaf.right), _grams(blocks)))
+
+        def refined() -> list[Array]:
+            return [
+                refined_eigenvectors(*pair, self.relative_eps)
+                for pair in zip(sides, bases, strict=True)
+            ]
+
+        new_bases = lax.cond(leaf.step % self.update_every == 0, refined, lambda: bases)
+        names = "left", "right", "left_basis", "right_basis"
+        return {"mu": mu, "nu": nu, "result": result} | dict(
+            zip(names, sides + new_bases, strict=True)
+        )
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return leaf.result

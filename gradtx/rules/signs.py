@@ -1,0 +1,92 @@
+"""Rules that keep only the gradient's sign. That of a complex number is its phase."""
+
+from dataclasses import KW_ONLY
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from gradtx.core.hyper import Hyper, choice, decay_rate, hyper
+from gradtx.core.leaf import Leaf, Slot
+from gradtx.core.leaves import as_dtype
+from gradtx.core.link import Role
+from gradtx.core.module import static
+from gradtx.core.rule import Rule
+from gradtx.numerics import (
+    limit,
+    sign,
+)
+from gradtx.rules.scaling import ASCENT_HINT
+
+
+class scale_by_sign(Rule):
+    """sign(g) (Bernstein et al., 2018)."""
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return sign(g)
+
+
+class scale_by_lion(Rule):
+    """Lion's scaling (Chen et al., 2023): outputs sign(c), where c = b1·m + (1 − b1)·g.
+
+    m is the gradient's moving average with the decay b2, up to the step before. `mode="smooth"`
+    outputs tanh(smooth_beta·c), and `"refined"` clips c to ±1.
+    """
+
+    b1: Hyper = decay_rate(0.9)
+    b2: Hyper = decay_rate(0.99, at_least=1e-3, below=1)
+    mu_dtype: DTypeLike | None = static(None, convert=as_dtype)
+    _: KW_ONLY
+    mode: str = choice("hard", "smooth", "refined")
+    smooth_beta: Hyper = hyper(1.0, at_least=0)
+
+    def slots(self) -> dict[str, Slot]:
+        return {"mu": Slot(dtype=self.mu_dtype)}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        return {"mu": self.b2.average(leaf.mu, g)}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        # The old m is gone, and this is c in terms of the new one. It is why b2 cannot be 0.
+        mixed = leaf.mu + (self.b1.rate - self.b2.rate) / self.b2.value * (g - leaf.mu)
+        if self.mode == "smooth":
+            return jnp.tanh(self.smooth_beta * mixed)
+        return sign(mixed) if self.mode == "hard" else limit(mixed, jnp.ones_like(self.smooth_beta))
+
+
+class scale_by_rprop(Rule):
+    """Rprop's steps (Riedmiller and Braun, 1993): sign(g) times a size for each element.
+
+    The size starts at `learning_rate`. It grows by `eta_plus` while the sign holds; when the sign
+    flips it shrinks by `eta_minus`, and the element sits that step out. With `delayed`, as in
+    optax, each step comes out one call late. Without it, the steps are the paper's and torch's.
+    """
+
+    learning_rate: Hyper = hyper(at_least=0, hint=ASCENT_HINT)
+    eta_minus: Hyper = hyper(0.5, at_least=0, at_most=1)
+    eta_plus: Hyper = hyper(1.2, at_least=1)
+    min_step_size: Hyper = hyper(1e-6, at_least=0)
+    max_step_size: Hyper = hyper(50.0, at_least=0, infinite=True)
+    _: KW_ONLY
+    delayed: bool = static(True)
+
+    role: ClassVar[Role] = Role.RATE
+
+    def slots(self) -> dict[str, Slot]:
+        return {"step_sizes": Slot(self.learning_rate, real=True), "prev_updates": Slot()}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        agreement = (sign(g) * sign(leaf.prev_updates).conj()).real
+        old = jnp.where(leaf.step == 1, self.learning_rate, leaf.step_sizes)
+        factor = jnp.where(
+            agreement > 0, self.eta_plus, jnp.where(agreement < 0, self.eta_minus, 1)
+        )
+        size = jnp.clip(old * factor, self.min_step_size, self.max_step_size)
+        size = jnp.where(agreement == 0, old, size) if self.delayed else size
+        new = {"step_sizes": size, "prev_updates": jnp.where(agreement < 0, 0, size * sign(g))}
+        late = {"late": jnp.where(agreement < 0, 0, leaf.prev_updates)}
+        return new | late if self.delayed else new
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return leaf.late if self.delayed else leaf.prev_updates

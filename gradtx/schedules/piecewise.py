@@ -1,0 +1,130 @@
+"""Schedules that pass through given points, the one-cycle policies among them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from gradtx.core.hyper import Hyper, Range, Schedule, as_number, choice, number
+from gradtx.core.module import data
+from gradtx.schedules.basic import cosine, line
+
+
+def _as_knots(knots: Any) -> tuple[tuple[Hyper, Hyper], ...]:
+    """Traced boundaries cannot key a dict, so pairs are taken too. They must then be in order."""
+    items = knots.items() if isinstance(knots, Mapping) else knots or ()
+    pairs = [(as_number(boundary), as_number(scale)) for boundary, scale in items]
+    for boundary, scale in pairs:
+        Range().check(boundary)
+        Range(at_least=0).check(scale)
+    traced = any(isinstance(boundary, jax.core.Tracer) for boundary, _ in pairs)
+    return tuple(pairs if traced else sorted(pairs, key=lambda pair: pair[0]))
+
+
+class piecewise_constant_schedule(Schedule):
+    """`init_value`, multiplied by each scale from its boundary on.
+
+    >>> gradtx.piecewise_constant_schedule(1.0, {2: 0.5, 3: 0.5})(jnp.arange(5))
+    Array([1.  , 1.  , 0.5 , 0.25, 0.25], dtype=float32)
+    """
+
+    init_value: Hyper = number()
+    boundaries_and_scales: Any = data(None, convert=_as_knots)
+
+    def at(self, step: Array) -> ArrayLike:
+        scales = (jnp.where(step < start, 1, scale) for start, scale in self.boundaries_and_scales)
+        return math.prod(scales, start=self.init_value * jnp.ones_like(step))
+
+    def levels(self) -> tuple[ArrayLike, ...]:
+        return (self.init_value,)
+
+
+class piecewise_interpolate_schedule(Schedule):
+    """The values of `piecewise_constant_schedule` at its boundaries, joined by lines or cosines."""
+
+    interpolate_type: str = choice("linear", "cosine", required=True)
+    init_value: Hyper = number()
+    boundaries_and_scales: Any = data(None, convert=_as_knots)
+
+    def at(self, step: Array) -> ArrayLike:
+        value = level = self.init_value * jnp.ones_like(step)
+        start: Hyper = 0.0
+        for stop, scale in self.boundaries_and_scales:
+            if self.interpolate_type == "linear":
+                piece = line(step - start, level, level * scale, stop - start)
+            else:
+                piece = cosine(step - start, level, level * scale, stop - start, 1.0)
+            value, level, start = jnp.where(step < start, value, piece), level * scale, stop
+        return value
+
+    def levels(self) -> tuple[ArrayLike, ...]:
+        return (self.init_value,)
+
+
+def _floor(x: Hyper) -> Hyper:
+    # On the host where possible, since 0.3·10 in float32 may fall on the other side of 3.
+    return jnp.floor(x) if isinstance(x, jax.core.Tracer) else math.floor(x)
+
+
+def _check_cycle(name: str, **values: Hyper) -> None:
+    for field, value in values.items():
+        try:
+            Range(0, 1).check(value) if field.startswith("pct") else Range(math.ulp(0)).check(value)
+        except ValueError:
+            wanted = "from 0 to 1" if field.startswith("pct") else "positive"
+            raise ValueError(f"{name}: {field} must be {wanted}, got {value}.") from None
+
+
+def linear_onecycle_schedule(
+    transition_steps: Hyper,
+    peak_value: Hyper,
+    pct_start: Hyper = 0.3,
+    pct_final: Hyper = 0.85,
+    div_factor: Hyper = 25.0,
+    final_div_factor: Hyper = 1e4,
+) -> Schedule:
+    """One cycle of straight lines (Smith and Topin, 2019).
+
+    It rises from peak/div_factor until `pct_start` of the steps, is back there at `pct_final`, and
+    ends `final_div_factor` times lower.
+    """
+    _check_cycle(
+        "linear_onecycle_schedule",
+        transition_steps=transition_steps,
+        pct_start=pct_start,
+        pct_final=pct_final,
+        div_factor=div_factor,
+        final_div_factor=final_div_factor,
+    )
+    knots = [
+        (_floor(pct_start * transition_steps), div_factor),
+        (_floor(pct_final * transition_steps), 1 / div_factor),
+        (transition_steps, 1 / final_div_factor),
+    ]
+    return piecewise_interpolate_schedule("linear", peak_value / div_factor, knots)
+
+
+def cosine_onecycle_schedule(
+    transition_steps: Hyper,
+    peak_value: Hyper,
+    pct_start: Hyper = 0.3,
+    div_factor: Hyper = 25.0,
+    final_div_factor: Hyper = 1e4,
+) -> Schedule:
+    """Two cosines: up from peak/div_factor, and down to `final_div_factor` below that."""
+    _check_cycle(
+        "cosine_onecycle_schedule",
+        transition_steps=transition_steps,
+        pct_start=pct_start,
+        div_factor=div_factor,
+        final_div_factor=final_div_factor,
+    )
+    knots = [
+        (_floor(pct_start * transition_steps), div_factor),
+        (transition_steps, 1 / (div_factor * final_div_factor)),
+    ]
+    return piecewise_interpolate_schedule("cosine", peak_value / div_factor, knots)

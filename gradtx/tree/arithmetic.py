@@ -1,0 +1,210 @@
+"""Leafwise arithmetic on pytrees. A leaf that is `None` in the first tree stays `None`."""
+
+import builtins
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from gradtx.numerics import abs_sq, total_weight, widen
+from gradtx.tree.reductions import PyTree, flatten, global_norm
+
+
+def _map(function: Callable[..., Any], *trees: PyTree) -> PyTree:
+    def apply(*leaves: Any) -> Any:
+        return None if leaves[0] is None else function(*leaves)
+
+    return jax.tree.map(apply, *trees, is_leaf=lambda x: x is None)
+
+
+def add(tree_x: PyTree, tree_y: PyTree, *other_trees: PyTree) -> PyTree:
+    """x + y + …"""
+    return _map(lambda first, *others: builtins.sum(others, first), tree_x, tree_y, *other_trees)
+
+
+def sub(tree_x: PyTree, tree_y: PyTree) -> PyTree:
+    """x − y."""
+    return _map(operator.sub, tree_x, tree_y)
+
+
+def mul(tree_x: PyTree, tree_y: PyTree) -> PyTree:
+    """x·y."""
+    return _map(operator.mul, tree_x, tree_y)
+
+
+def div(tree_x: PyTree, tree_y: PyTree) -> PyTree:
+    """x/y."""
+    return _map(operator.truediv, tree_x, tree_y)
+
+
+def scale(scalar: ArrayLike, tree: PyTree) -> PyTree:
+    """scalar·x."""
+    return _map(lambda x: scalar * x, tree)
+
+
+def add_scale(tree_x: PyTree, scalar: ArrayLike, tree_y: PyTree) -> PyTree:
+    """x + scalar·y."""
+    return _map(lambda x, y: x + scalar * y, tree_x, tree_y)
+
+
+def conj(tree: PyTree) -> PyTree:
+    """The complex conjugate."""
+    return _map(jnp.conj, tree)
+
+
+def real(tree: PyTree) -> PyTree:
+    """The real part."""
+    return _map(jnp.real, tree)
+
+
+def clip(tree: PyTree, min_value: Any = None, max_value: Any = None) -> PyTree:
+    """Each element, brought within the bounds."""
+    return _map(lambda x: jnp.clip(x, min_value, max_value), tree)
+
+
+def where(condition: ArrayLike, tree_x: PyTree, tree_y: PyTree) -> PyTree:
+    """x if `condition`, and else y."""
+    return _map(functools.partial(jnp.where, condition), tree_x, tree_y)
+
+
+def cast(tree: PyTree, dtype: DTypeLike | None) -> PyTree:
+    """Each leaf in `dtype`, if that is not `None`."""
+    return tree if dtype is None else _map(lambda x: jnp.asarray(x).astype(dtype), tree)
+
+
+def cast_like(tree: PyTree, other_tree: PyTree) -> PyTree:
+    """Each leaf in the type of the other tree's."""
+    return _map(lambda x, y: jnp.asarray(x).astype(jnp.result_type(y)), tree, other_tree)
+
+
+def full_like(tree: PyTree, fill_value: ArrayLike, dtype: DTypeLike | None = None) -> PyTree:
+    """A tree of the same shapes that holds one value."""
+    return _map(lambda x: jnp.full_like(x, fill_value, dtype), tree)
+
+
+def zeros_like(tree: PyTree, dtype: DTypeLike | None = None) -> PyTree:
+    """A tree of the same shapes that holds zeros."""
+    return full_like(tree, 0, dtype)
+
+
+def ones_like(tree: PyTree, dtype: DTypeLike | None = None) -> PyTree:
+    """A tree of the same shapes that holds ones."""
+    return full_like(tree, 1, dtype)
+
+
+def split_key_like(rng_key: Array, target_tree: PyTree) -> PyTree:
+    """A PRNG key for each leaf."""
+    leaves, treedef = flatten(target_tree)
+    return treedef.unflatten(jax.random.split(rng_key, len(leaves)))
+
+
+def random_like(
+    rng_key: Array,
+    target_tree: PyTree,
+    sampler: Callable[..., Array] = jax.random.normal,
+    dtype: DTypeLike | None = None,
+) -> PyTree:
+    """A tree of the same shapes, drawn by `sampler(key, shape, dtype)`."""
+    keys = split_key_like(rng_key, target_tree)
+    return _map(
+        lambda x, k: sampler(k, jnp.shape(x), dtype or jnp.result_type(x)), target_tree, keys
+    )
+
+
+def size(tree: PyTree) -> int:
+    """The number of elements."""
+    return builtins.sum(map(jnp.size, jax.tree.leaves(tree)))
+
+
+def sum(tree: PyTree) -> Array:
+    """The sum of all elements. That of floats has at least 32 bits."""
+    leaves = map(jnp.asarray, jax.tree.leaves(tree))
+    sums = [(widen(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x).sum() for x in leaves]
+    return jnp.asarray(builtins.sum(sums))
+
+
+def max(tree: PyTree) -> Array:
+    """The largest element, or −∞ if there is none."""
+    return _extreme(jnp.max, tree, -jnp.inf)
+
+
+def min(tree: PyTree) -> Array:
+    """The smallest element, or ∞ if there is none."""
+    return _extreme(jnp.min, tree, jnp.inf)
+
+
+def _extreme(pick: Callable[[Any], Array], tree: PyTree, empty: float) -> Array:
+    return pick(jnp.array([pick(x) for x in jax.tree.leaves(tree) if jnp.size(x)] or [empty]))
+
+
+def norm(tree: PyTree, ord: Any = None, squared: bool = False) -> Array:
+    """The norm of all leaves together, of order 2 (the default), 1 or infinity."""
+    if ord in (None, 2):
+        return (
+            sum(_map(lambda x: abs_sq(widen(jnp.asarray(x))), tree))
+            if squared
+            else global_norm(tree)
+        )
+    if ord not in (1, jnp.inf, "inf", "infinity"):
+        raise ValueError(f"norm: ord must be 1, 2 or infinity, got {ord!r}.")
+    value = (sum if ord == 1 else max)(_map(abs, tree))
+    return value**2 if squared else value
+
+
+def allclose(
+    a: PyTree, b: PyTree, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Array:
+    """Whether `jnp.allclose` holds for every leaf."""
+    close = _map(lambda x, y: jnp.allclose(x, y, rtol, atol, equal_nan), a, b)
+    return jnp.array(jax.tree.leaves(close)).all()
+
+
+def update_moment(updates: PyTree, moments: PyTree, decay: ArrayLike, order: int) -> PyTree:
+    """decay·m + (1 − decay)·g^order."""
+    return _map(lambda g, m: decay * m + (1 - decay) * g**order, updates, moments)
+
+
+def update_moment_per_elem_norm(
+    updates: PyTree, moments: PyTree, decay: ArrayLike, order: int
+) -> PyTree:
+    """`update_moment`, with |g| in the place of a complex g."""
+    sizes = _map(lambda g: abs(g) if jnp.iscomplexobj(g) else g, updates)
+    return update_moment(sizes, moments, decay, order)
+
+
+def update_infinity_moment(
+    updates: PyTree, moments: PyTree, decay: ArrayLike, eps: ArrayLike
+) -> PyTree:
+    """max(decay·m, |g| + ε)."""
+    return _map(lambda g, m: jnp.maximum(decay * m, abs(g) + eps), updates, moments)
+
+
+def bias_correction(moment: PyTree, decay: ArrayLike, count: ArrayLike) -> PyTree:
+    """m/(1 − decay^count)."""
+    weight = total_weight(jnp.asarray(1 - decay, float), jnp.asarray(count))
+    return _map(lambda m: (m / weight).astype(jnp.result_type(m)), moment)
+
+
+def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: ArrayLike) -> PyTree:
+    """step_size·new + (1 − step_size)·old: one step of a moving average of params.
+
+    `average_params` keeps such an average in the optimizer's state, in at least 32 bits.
+    """
+    return _map(lambda new, old: step_size * new + (1 - step_size) * old, new_tensors, old_tensors)
+
+
+def periodic_update(
+    new_tensors: PyTree, old_tensors: PyTree, steps: ArrayLike, update_period: ArrayLike
+) -> PyTree:
+    """The new tree if `steps` is a multiple of `update_period`, and else the old one."""
+    return where(jnp.mod(steps, update_period) == 0, new_tensors, old_tensors)
+
+
+def get(tree: Any, key: str, default: Any = None) -> Any:
+    """What an optimizer's state stores under this name, or `default` if no one link does."""
+    return getattr(tree, key, default)
