@@ -6,11 +6,12 @@ import os
 
 import jax
 
-from benchmarks import eager, interfaces, meta, step, torch_peer, training
+from benchmarks import catalogue, eager, interfaces, meta, step, torch_peer, training
 from benchmarks.trees import TREES
 
 TREE_SUITES = {
     "step": step.run,
+    "catalogue": catalogue.run,
     "eager": eager.run,
     "interfaces": interfaces.run,
     "training": training.run,
@@ -24,6 +25,7 @@ def main():
     parser.add_argument("--trees", nargs="+", choices=TREES, default=list(TREES))
     parser.add_argument("--rounds", type=int, default=7, help="timed turns for each contestant")
     parser.add_argument("--cpu-devices", type=int, default=2, help="for pmap and sharding")
+    parser.add_argument("--only", nargs="+", help="names for the catalogue suite")
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", args.cpu_devices)
 
@@ -34,8 +36,9 @@ def main():
     )
     for suite in args.suites:
         if suite in TREE_SUITES:
+            options = {"only": args.only} if suite == "catalogue" else {}
             for tree in args.trees:
-                SUITES[suite](tree, args.rounds)
+                SUITES[suite](tree, args.rounds, **options)
         else:
             SUITES[suite](args.rounds)
 

@@ -1,5 +1,8 @@
 """The shapes of the parameter trees that are timed."""
 
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,12 +48,18 @@ def _is_shape(node):
     return isinstance(node, tuple)
 
 
+@functools.cache
+def _normal_numbers():
+    return 0.02 * np.random.default_rng(0).standard_normal(2**24, np.float32)
+
+
 def random_tree(shapes, seed, dtype=jnp.float32):
     """Fresh buffers at each call, so that a contestant may donate them."""
-    rng = np.random.default_rng(seed)
+    rng, pool = np.random.default_rng(seed), _normal_numbers()
 
     def draw(shape):
-        return jnp.array(0.02 * rng.standard_normal(shape, np.float32), dtype)
+        first = rng.integers(len(pool) - (size := math.prod(shape)))
+        return jnp.array(pool[first : first + size].reshape(shape), dtype)
 
     return jax.tree.map(draw, shapes, is_leaf=_is_shape)
 

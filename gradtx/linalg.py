@@ -9,7 +9,6 @@ from gradtx.numerics import safe_divide, straight_through
 
 exact_matmul = functools.partial(jnp.matmul, precision="highest")
 
-_SMALLEST_HALVED = 256
 _ORDERS = 3
 # A run of Newton–Schulz steps on the Gram matrix loses digits, so it starts afresh this often.
 _LONGEST_RUN = 3
@@ -67,27 +66,17 @@ def refined_eigenvectors(matrix: Array, basis: Array, relative_eps: Array) -> Ar
 
 
 def newton_schulz(x: Array, coefficients: Array) -> Array:
-    """X ← (a + b·XXᴴ + c·(XXᴴ)²)·X for each row (a, b, c), on matrices that are not tall.
+    """X ← (a + b·XXᴴ + c·(XXᴴ)²)·X, for each row (a, b, c).
 
-    For a wide X, several steps are taken on the small matrix XXᴴ before X is touched.
+    For an oblong X, several steps are taken on its smaller Gram matrix before X itself is touched.
     """
     rows, columns = x.shape[-2:]
-    run = _LONGEST_RUN if columns > 1.5 * rows else 1
+    run = _LONGEST_RUN if max(rows, columns) > 1.5 * min(rows, columns) else 1
     for stop in reversed(range(len(coefficients), 0, -run)):
-        gram, factors = _hermitian_product(x, adjoint(x)), list[Array]()
+        gram, factors = adjoint(x) @ x if rows > columns else x @ adjoint(x), list[Array]()
         for a, b, c in coefficients[max(stop - run, 0) : stop]:
-            if factors:
-                gram = _hermitian_product(_hermitian_product(factors[-1], gram), factors[-1])
-            factors.append(a * identity_like(gram) + b * gram + c * _hermitian_product(gram, gram))
-        x = functools.reduce(_hermitian_product, factors) @ x
+            gram = factors[-1] @ gram @ factors[-1] if factors else gram
+            factors.append(a * identity_like(gram) + b * gram + c * (gram @ gram))
+        total = functools.reduce(jnp.matmul, factors)
+        x = x @ total if rows > columns else total @ x
     return x
-
-
-def _hermitian_product(left: Array, right: Array) -> Array:
-    """A product that is known to be Hermitian, so that a quarter of it need not be computed."""
-    if (size := left.shape[-2]) < _SMALLEST_HALVED:
-        return left @ right
-    half = size // 2
-    top = left[..., :half, :] @ right
-    corner = left[..., half:, :] @ right[..., half:]
-    return jnp.concatenate([top, jnp.concatenate([adjoint(top[..., half:]), corner], -1)], -2)

@@ -34,15 +34,23 @@ def stack(trees):
 
 def update(tx, grads, state, params):
     """`tx.update`, with whatever else tx needs: a loss that has this gradient, or examples."""
-    links = list(tx.walk()) if isinstance(tx, gradtx.GradientTransformation) else []
-    if any(link.per_example for link in links):
-        grads = jax.tree.map(
-            lambda g: np.stack([g, g]) if is_float0(g) else jnp.stack([g, g]), grads
-        )
-    wanted = {name for link in links for name in link.extra_args}
-    wanted |= {"grad_fn" for link in links if getattr(link, "opaque_mode", False)}
-    offered = loss_arguments(grads, params) if wanted else {}
-    return tx.update(grads, state, params, **{name: offered[name] for name in wanted})
+    return tx.update(examples(tx, grads), state, params, **extra_arguments(tx, grads, params))
+
+
+def _links(tx):
+    return list(tx.walk()) if isinstance(tx, gradtx.GradientTransformation) else []
+
+
+def examples(tx, grads):
+    if not any(link.per_example for link in _links(tx)):
+        return grads
+    return jax.tree.map(lambda g: np.stack([g, g]) if is_float0(g) else jnp.stack([g, g]), grads)
+
+
+def extra_arguments(tx, grads, params):
+    wanted = {name for link in _links(tx) for name in link.extra_args}
+    wanted |= {"grad_fn" for link in _links(tx) if getattr(link, "opaque_mode", False)}
+    return {name: loss_arguments(grads, params)[name] for name in wanted}
 
 
 def is_float0(x):

@@ -1,6 +1,5 @@
 """Transformations that act on some steps only."""
 
-import dataclasses
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -50,13 +49,3 @@ class conditionally_transform(conditionally_mask):
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
         updates = super().emit(grads, node, scope)
         return {i: jnp.where(node.note, u, grads[i].astype(u.dtype)) for i, u in updates.items()}
-
-
-@dataclasses.dataclass(frozen=True)
-class Every:
-    """Holds at step 0, and then at this interval."""
-
-    interval: int
-
-    def __call__(self, step: Array) -> Array:
-        return step % self.interval == 0

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core.link import Node
-from gradtx.core.module import data
+from gradtx.core.module import data, static
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.core.vectors import among, spread, vector_length
@@ -49,6 +49,8 @@ class Counted(GradientTransformation):
     """Gives `inner` the number of its own updates, where an outer link may skip or restart it."""
 
     inner: GradientTransformation = data(convert=as_transformation)
+    period: int | None = static(None)
+    """The number of updates after which it is restarted."""
 
     @property
     def stateful(self) -> bool:
@@ -63,7 +65,8 @@ class Counted(GradientTransformation):
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
         count = node.own["applied"]
         inner = self.inner.advance(grads, node.parts[0], scope.replace(count=count))
-        return Node({"applied": increment(count)}, (inner,), count)
+        applied = increment(count) if self.period is None else increment(count) % self.period
+        return Node({"applied": applied}, (inner,), count)
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
         return self.inner.emit(grads, node.parts[0], scope.replace(count=node.note))

@@ -101,7 +101,8 @@ def _blank(param: Array, axes: DimensionNumbers, rank: int) -> tuple[Array, Arra
     count, *sides = axes.sizes(param.shape)
     rank, dtype = min(rank, *sides), working_dtype(param.dtype)
     small = (rank, min(sides)) if _is_tall(axes, param.shape) else (min(sides), rank)
-    return jnp.zeros((count, max(sides), rank), dtype), jnp.zeros((count, *small), dtype)
+    stack = (count,) * (count > 1)
+    return jnp.zeros((*stack, max(sides), rank), dtype), jnp.zeros((*stack, *small), dtype)
 
 
 @jax.jit(static_argnums=3)

@@ -41,6 +41,11 @@ class lookahead(Rule):
     needs_params: ClassVar[bool] = True
     exact_params: ClassVar[bool] = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        period = self.sync_period if self.reset_state else None
+        vars(self)["fast_optimizer"] = self.fast_optimizer._with(period=period)
+
     def takes(self, keyword: str) -> bool:
         return keyword == "slow_params"
 

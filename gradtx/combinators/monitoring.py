@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,8 @@ class monitor(GradientTransformation):
 
     measures: Any = static(convert=_as_measures)
 
+    entry: ClassVar[str] = "measurements"
+
     @property
     def stateful(self) -> bool:
         return True
@@ -50,8 +52,8 @@ class monitor(GradientTransformation):
     def start(self, scope: Scope) -> Any:
         params = scope.own_params()
         states = {name: x.init(params) for name, x in self.measures if not callable(x)}
-        values = self._measured(params, states, params)["measurements"]
-        return {"measurements": trees.zeros_like(values), "measure_states": states}
+        values = self._measured(params, states, params)[self.entry]
+        return {self.entry: trees.zeros_like(values), "measure_states": states}
 
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
         states = node.own["measure_states"]
@@ -67,12 +69,16 @@ class monitor(GradientTransformation):
                 values[name] = measure(updates)
             else:
                 values[name], states[name] = measure.update(updates, states[name], params)
-        return {"measurements": jax.tree.map(jnp.asarray, values), "measure_states": states}
+        return {self.entry: jax.tree.map(jnp.asarray, values), "measure_states": states}
+
+
+class Snapshot(monitor):
+    entry: ClassVar[str] = "measurement"
 
 
 def snapshot(measure_name: str, measure: Callable[[PyTree], PyTree]) -> GradientTransformation:
-    """`monitor` with one measure."""
-    return monitor({measure_name: measure})
+    """`monitor` with one measure, which it keeps in `state.measurement[measure_name]`."""
+    return Snapshot({measure_name: measure})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,6 +46,11 @@ class sam(GradientTransformation):
 
     exact_params: ClassVar[bool] = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        period = max(self.sync_period - 1, 1) if self.reset_state else None
+        vars(self)["adv_optimizer"] = self.adv_optimizer._with(period=period)
+
     @property
     def stateful(self) -> bool:
         return not self.opaque_mode

@@ -8,6 +8,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from gradtx import tree as trees
+from gradtx.combinators.counts import as_counted
+from gradtx.combinators.gate import zero_unless
 from gradtx.core import random
 from gradtx.core.hyper import Hyper, decay_rate, hyper, whole
 from gradtx.core.leaf import Leaf, Slot
@@ -58,42 +60,71 @@ class hutchinson_estimator_diag_hessian(RandomRule):
         return node.note
 
 
+class periodic_average(GradientTransformation):
+    """Feeds `estimator`'s output to `average` at an interval. Outputs the average from before."""
+
+    estimator: GradientTransformation = data(convert=as_counted)
+    average: GradientTransformation = data()
+    update_interval: int = whole()
+
+    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+        def refreshed() -> tuple[Node, ...]:
+            estimator = self.estimator.advance(grads, node.parts[0], scope)
+            estimates = self.estimator.emit(grads, estimator, scope)
+            return _stored(estimator), _stored(
+                self.average.advance(estimates, node.parts[1], scope)
+            )
+
+        parts = lax.cond(scope.count % self.update_interval == 0, refreshed, lambda: node.parts)
+        # Reading the new count makes XLA finish with the params before it overwrites them.
+        counted = parts[0].own["applied"] >= 0
+        before = self.average.emit(grads, node.parts[1], scope)
+        return Node(None, parts, {i: zero_unless(counted, x) for i, x in before.items()})
+
+    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+        return node.note
+
+
+def _stored(node: Node) -> Node:
+    return Node(node.own, tuple(map(_stored, node.parts)))
+
+
 class scale_by_sophia(Rule):
-    """m̂/max(γ·h, ε), clipped. h is the average of the estimates from before this step."""
+    """m̂/max(γ·h, ε), clipped, with h the output of `curvature`."""
 
     b1: Hyper = decay_rate()
-    b2: Hyper = decay_rate()
     eps: Hyper = hyper(at_least=0)
     gamma: Hyper = hyper(at_least=0)
-    update_interval: int = whole()
-    estimator: GradientTransformation = data()
-    """Outputs an estimate at the steps when one is due."""
+    curvature: GradientTransformation = data()
     clip_threshold: Hyper = hyper(None, at_least=0, infinite=True)
     mu_dtype: DTypeLike | None = static(None, convert=as_dtype)
     print_win_rate_every_n_steps: int = whole(0, at_least=0)
 
     def slots(self) -> dict[str, Slot]:
-        return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(real=True)}
+        return {"mu": Slot(dtype=self.mu_dtype)}
+
+    def ratio(self, mu: Array, leaf: Leaf) -> Array:
+        return safe_divide(
+            self.b1.debias(mu), jnp.maximum(self.gamma * leaf.curvature.real, self.eps)
+        )
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        mu, due = self.b1.average(leaf.mu, g), (leaf.step - 1) % self.update_interval == 0
-        ratio = safe_divide(self.b1.debias(mu), jnp.maximum(self.gamma * leaf.nu, self.eps))
-        nu = jnp.where(due, self.b2.average(leaf.nu, leaf.estimator.real), leaf.nu)
-        return {"mu": mu, "nu": nu, "ratio": ratio}
+        mu = self.b1.average(leaf.mu, g)
+        if not self.print_win_rate_every_n_steps or self.clip_threshold is None:
+            return {"mu": mu}
+        return {"mu": mu, "wins": jnp.sum(abs(self.ratio(mu, leaf)) < self.clip_threshold)}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return leaf.ratio if self.clip_threshold is None else limit(leaf.ratio, self.clip_threshold)
+        ratio = self.ratio(leaf.mu, leaf)
+        return ratio if self.clip_threshold is None else limit(ratio, self.clip_threshold)
 
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
         node = super().advance(grads, node, scope)
-        if (interval := self.print_win_rate_every_n_steps) and self.clip_threshold is not None:
-            bound = scope.scalar(self.clip_threshold, "clip_threshold")
-            wins = [abs(handed["ratio"]) < bound for handed in node.note.handed.values()]
-
-            def report() -> None:
-                jax.debug.print(
-                    "sophia: {} of the elements are unclipped", trees.sum(wins) / trees.size(wins)
-                )
-
-            lax.cond(increment(scope.count) % interval == 0, report, lambda: None)
+        if wins := jax.tree.leaves(node.note.handed):
+            share = trees.sum(wins) / trees.size(grads)
+            lax.cond(
+                increment(scope.count) % self.print_win_rate_every_n_steps == 0,
+                lambda: jax.debug.print("sophia: {} of the elements are unclipped", share),
+                lambda: None,
+            )
         return node

@@ -14,6 +14,8 @@ from gradtx.core.hyper import hyper_fields
 from gradtx.core.leaves import fill_like, is_float, storage_dtype
 from gradtx.numerics import cast, real_dtype, reread, widen, working_dtype
 
+_SMALL_LEAF = 16_384
+
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
@@ -103,9 +105,13 @@ def start(rule: Any, param: Array) -> dict[str, Array | None]:
 
 
 @jax.jit
-def accumulate(rule: Any, g: Array, leaf: Leaf) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The new slots, and the other values that the rule hands to its `direction`."""
-    g = widen(g)
+def accumulate(rule: Any, g: Array, leaf: Leaf, turn: Array | None) -> tuple[Any, Any, Any]:
+    """The new slots, the other values that the rule hands to its `direction`, and the next `turn`.
+
+    A number that is handed on comes from a reduction, whose terms XLA may store. `turn` is false,
+    but makes each leaf wait for the one before, so that they all share their temporaries.
+    """
+    g = widen(g) if turn is None else jnp.where(turn, 0, widen(g))
     new = in_precision(rule, g.dtype).accumulate(g, _opened(leaf, g))
     present = {name: old for name, old in leaf.slots.items() if old is not None}
     if not new.keys() >= present.keys():
@@ -114,7 +120,11 @@ def accumulate(rule: Any, g: Array, leaf: Leaf) -> tuple[dict[str, Any], dict[st
         if jnp.iscomplexobj(new[name]) and not jnp.iscomplexobj(old):
             raise ValueError(f"{rule.name}: a complex value cannot go in the real slot {name!r}.")
     kept = {k: cast(_checked(new[k], old.shape, rule, k), old.dtype) for k, old in present.items()}
-    return leaf.slots | kept, {k: value for k, value in new.items() if k not in leaf.slots}
+    handed = {k: value for k, value in new.items() if k not in leaf.slots}
+    marks = [x for x in handed.values() if is_float(x) and (rule.costly or not x.shape)]
+    for x in (x.ravel()[0] for x in marks if g.size > _SMALL_LEAF):
+        turn = (x.real < 0) & (x.real > 0) | (False if turn is None else turn)
+    return leaf.slots | kept, handed, turn
 
 
 @jax.jit

@@ -42,8 +42,9 @@ class DimensionNumbers:
         return tuple(math.prod(shape[a] for a in axes) for axes in self.groups(len(shape)))
 
     def split(self, x: Array) -> Array:
-        """x as a stack of matrices."""
-        return x.transpose(self._order(x.ndim)).reshape(self.sizes(x.shape))
+        """x as a stack of matrices, or as a matrix if there is one only."""
+        count, *sides = self.sizes(x.shape)
+        return x.transpose(self._order(x.ndim)).reshape([count] * (count > 1) + sides)
 
     def join(self, stack: Array, shape: tuple[int, ...]) -> Array:
         """The inverse of `split`."""

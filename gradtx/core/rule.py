@@ -51,6 +51,8 @@ class Rule(GradientTransformation):
 
     needs_params: ClassVar[bool] = False
     """Whether the maths reads `leaf.param`."""
+    costly: ClassVar[bool] = False
+    """Whether `accumulate` needs large temporaries, so that leaves should take turns."""
 
     def slots(self) -> dict[str, Slot]:
         """The arrays to keep for each leaf, by name."""
@@ -127,8 +129,9 @@ class Rule(GradientTransformation):
         calls = dict(self._calls(grads, views, shared, node, scope))
         new = {i: leaf for i, (_, _, leaf) in calls.items()}
         if self.slots() or self._defines("accumulate"):
+            turn = None
             for i, (rule, g, old) in calls.items():
-                slots, handed = one_leaf.accumulate(rule, g, old)
+                slots, handed, turn = one_leaf.accumulate(rule, g, old, turn)
                 note.handed[i] = note.handed.get(i, {}) | handed
                 new[i] = dataclasses.replace(old, slots=slots, others=old.others | handed)
         if shared and (calls or not self._defines("tally")):

@@ -49,10 +49,10 @@ class GradientTransformation(Link):
             return paired_update(self.update, updates, state, params, extra)
         fixed = params is None or isinstance(state.count, jax.core.Tracer)
         tx = self._prepared_fixed if fixed else self._prepared
-        if self._has_functions:
-            tx = call_functions(tx, unpack(tx, state.links), jnp.asarray(state.count))
         # A function among the arguments, such as a line search's loss, may read a changing batch.
         step = driver.uncompiled_update if any(map(callable, extra.values())) else driver.update
+        if self._has_functions and step is driver.update:
+            tx = call_functions(tx, unpack(tx, state.links), jnp.asarray(state.count))
         updates, params, extra = hide_constants((updates, params, extra))
         return step(tx, updates, state, params, extra)
 

@@ -4,8 +4,11 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from gradtx.combinators.conditional import Every, conditionally_mask
-from gradtx.combinators.sophia import hutchinson_estimator_diag_hessian, scale_by_sophia
+from gradtx.combinators.sophia import (
+    hutchinson_estimator_diag_hessian,
+    periodic_average,
+    scale_by_sophia,
+)
 from gradtx.combinators.zoom import scale_by_zoom_linesearch
 from gradtx.core.hyper import Hyper
 from gradtx.core.transformation import GradientTransformation
@@ -13,6 +16,7 @@ from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.clipping import normalize_by_update_norm
 from gradtx.rules.decay import NonNegativeDecay
 from gradtx.rules.lbfgs import scale_by_lbfgs
+from gradtx.rules.momentum import ema
 from gradtx.rules.scaling import descend, scale_by_learning_rate
 
 _ZOOM = scale_by_zoom_linesearch(20, initial_guess_strategy="one")
@@ -45,7 +49,7 @@ def lbfgs(
     return [scale_by_lbfgs(memory_size, scale_init_precond), rate, linesearch]
 
 
-@recipe(weight_decay_mask="add_decayed_weights.mask")
+@recipe(b2="ema.decay", weight_decay_mask="add_decayed_weights.mask")
 def sophia(
     learning_rate: Hyper,
     b1: Hyper = 0.965,
@@ -67,11 +71,9 @@ def sophia(
     `update_interval` steps. The default needs `update(..., obj_fn=loss_of_params)`. With `verbose`
     it prints the share of unclipped elements, every `print_win_rate_every_n_steps`.
     """
-    estimator = conditionally_mask(hessian_diagonal_fn, Every(update_interval))
-    printing = print_win_rate_every_n_steps or int(verbose)
-    scaling = scale_by_sophia(
-        b1, b2, eps, gamma, update_interval, estimator, clip_threshold, mu_dtype, printing * verbose
-    )
+    curvature = periodic_average(hessian_diagonal_fn, ema(b2, debias=False), update_interval)
+    printing = (print_win_rate_every_n_steps or 1) if verbose else 0
+    scaling = scale_by_sophia(b1, eps, gamma, curvature, clip_threshold, mu_dtype, printing)
     return [
         scaling,
         NonNegativeDecay(weight_decay, weight_decay_mask),

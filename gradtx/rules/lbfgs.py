@@ -1,5 +1,6 @@
 """The limited-memory BFGS direction."""
 
+import functools
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.module import static
 from gradtx.core.rule import Rule
 from gradtx.numerics import (
+    after,
     safe_divide,
     safe_sqrt,
 )
@@ -37,36 +39,42 @@ class scale_by_lbfgs(Rule):
         return {"params": Slot(), "updates": Slot(), "s": history, "y": history}
 
     def shared(self) -> dict[str, ArrayLike]:
-        """⟨sᵢ, yⱼ⟩ and ⟨yᵢ, yⱼ⟩ from oldest to newest, and the output's weights of g, s and y."""
-        square, weights = np.zeros((self.memory_size,) * 2), np.zeros((2, self.memory_size))
-        return {"sy": square, "yy": square, "gamma": 0.0, "weights": weights}
+        """⟨sᵢ, yⱼ⟩ and ⟨yᵢ, yⱼ⟩ by age; ⟨sᵢ, g⟩ and ⟨yᵢ, g⟩; the weights in the output."""
+        square, rows = np.zeros((self.memory_size,) * 2), np.zeros((2, self.memory_size))
+        return {"sy": square, "yy": square, "products": rows, "gamma": 0.0, "weights": rows}
 
     def newest(self, leaf: Leaf) -> Array:
         """The place of the latest change in the histories, which are rings."""
         return (leaf.step - 2) % self.memory_size
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        s, y = (
-            jnp.where(leaf.step == 1, 0, x) for x in (leaf.param - leaf.params, g - leaf.updates)
-        )
-        histories = {
-            "s": leaf.s.at[self.newest(leaf)].set(s),
-            "y": leaf.y.at[self.newest(leaf)].set(y),
-        }
-        return {"params": leaf.param, "updates": g} | histories
+        def remember() -> tuple[Array, ...]:
+            put = functools.partial(
+                lax.dynamic_update_index_in_dim, index=self.newest(leaf), axis=0
+            )
+            s, y = leaf.param - leaf.params, g - leaf.updates
+            return put(leaf.s, s), put(leaf.y, y), vdot(s, y), vdot(y, y)
+
+        # The branch also keeps XLA from copying the histories for each of their readers.
+        nothing = jnp.zeros_like(vdot(g, g))
+        s, y, sy, yy = lax.cond(leaf.step > 1, remember, lambda: (leaf.s, leaf.y, nothing, nothing))
+        latest = {"params": after(leaf.param, sy), "updates": after(g, sy)}
+        return latest | {"s": s, "y": y, "last_sy": sy, "last_yy": yy}
 
     def tally(self, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:
-        pair = jnp.stack([g, new.y[self.newest(new)]]).conj()
-        s, y = (
-            jnp.einsum("a...,b...->ab", pair, x, precision="highest").real for x in (new.s, new.y)
-        )
-        return {"s": s, "y": y, "gg": vdot(g, g)}
+        products = [jnp.tensordot(x, g.conj(), g.ndim, precision="highest") for x in (new.s, new.y)]
+        last = jnp.stack([new.last_sy, new.last_yy])
+        return {"products": jnp.stack(products).real, "last": last, "gg": vdot(g, g)}
 
     def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
         # The two-loop recursion, on inner products alone, is two triangular solves.
         turn = self.newest(tree) + 1
-        (sg, s_new), (yg, y_new) = (jnp.roll(sums[name], -turn, 1) for name in "sy")
-        sy = jnp.triu(jnp.roll(tree.sy, (-1, -1), (0, 1))).at[-1].set(0).at[:, -1].set(s_new)
+        sg, yg = jnp.roll(sums["products"], -turn, 1)
+        # A product with the latest y is the change of that with g, which spares a pass.
+        s_new, y_new = (
+            jnp.roll(sums["products"] - tree.products, -turn, 1).at[:, -1].set(sums["last"])
+        )
+        sy = jnp.roll(tree.sy, (-1, -1), (0, 1)).at[-1].set(0).at[:, -1].set(s_new)
         yy = jnp.roll(tree.yy, (-1, -1), (0, 1)).at[-1].set(y_new).at[:, -1].set(y_new)
         gamma = jnp.ones_like(sums["gg"])
         if self.scale_init_precond:
@@ -77,11 +85,14 @@ class scale_by_lbfgs(Rule):
         rest = alpha - rho * gamma * (yg - jnp.dot(yy, alpha, precision="highest"))
         of_s = solve_triangular(rho[:, None] * sy.T, rest, lower=True, unit_diagonal=True)
         weights = jnp.roll(jnp.stack([of_s, -gamma * alpha]), turn, 1)
-        return {"sy": sy, "yy": yy, "gamma": gamma, "weights": weights}
+        return {
+            "sy": sy,
+            "yy": yy,
+            "products": sums["products"],
+            "gamma": gamma,
+            "weights": weights,
+        }
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        terms = (
-            leaf.weights[0, k] * leaf.s[k] + leaf.weights[1, k] * leaf.y[k]
-            for k in range(self.memory_size)
-        )
-        return sum(terms, leaf.gamma * g)
+        pairs = zip(leaf.weights.astype(g.dtype), (leaf.s, leaf.y), strict=True)
+        return sum((jnp.tensordot(*pair, 1, precision="highest") for pair in pairs), leaf.gamma * g)

@@ -1,7 +1,7 @@
 """Momentum, with each matrix made nearly orthogonal."""
 
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -79,6 +79,8 @@ class scale_by_muon(Rule):
     preconditioning: str = choice("frobenius", "spectral", "aol", "schatten")
     weight_dimension_numbers: Any = labelled(None, as_matrix_axes)
 
+    costly: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.ns_coeffs[0], tuple) and len(self.ns_coeffs) > self.ns_steps:
@@ -108,17 +110,17 @@ class scale_by_muon(Rule):
         return leaf.result
 
     def orthogonalized(self, x: Array) -> Array:
-        if x.shape[-2] > x.shape[-1]:
-            return self.orthogonalized(x.mT).mT
         rows = jnp.asarray(self.ns_coeffs, x.dtype)
         rows = rows if rows.ndim == 2 else jnp.broadcast_to(rows, (self.ns_steps, 3))
-        x = safe_divide(x, self.spectral_bound(x).astype(x.dtype))
-        return newton_schulz(x[0], rows)[None] if len(x) == 1 else newton_schulz(x, rows)
+        x = x * safe_divide(1, self.spectral_bound(x)).astype(x.dtype)
+        return newton_schulz(x, rows)
 
     def spectral_bound(self, x: Array) -> Array:
         size = norm(x, (-2, -1), keepdims=True)
         if self.preconditioning == "frobenius":
             return size + self.eps
+        if x.shape[-2] > x.shape[-1]:
+            return self.spectral_bound(x.mT).mT
         unit = safe_divide(x, size.astype(x.dtype))  # so that fourth powers cannot overflow
         if self.preconditioning == "spectral":
             return size * jnp.linalg.norm(unit, 2, (-2, -1), keepdims=True) + self.eps

@@ -56,7 +56,7 @@ class reduce_on_plateau(Rule):
         return {"scale": 1.0, "best_value": math.inf, "total": 0.0, **counts}
 
     def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
-        total, seen = tree.total + loss_value(tree, self.name), tree.seen + 1
+        total, seen = tree.total + loss_value(tree, self.name), increment(tree.seen)
         mean, cooling = total / self.accumulation_size, tree.cooldown_count > 0
         improved = mean < (1 - self.rtol) * lax.stop_gradient(tree.best_value) - self.atol
         stalled = jnp.where(improved | cooling, 0, increment(tree.plateau_count))

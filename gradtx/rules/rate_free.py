@@ -16,6 +16,7 @@ from gradtx.core.module import static
 from gradtx.core.rule import Rule
 from gradtx.numerics import (
     abs_sq,
+    after,
     norm,
     normalize,
     safe_divide,
@@ -61,15 +62,17 @@ class _EstimatedAdam(Rule):
 class dadapt_step(_EstimatedAdam):
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         root = safe_sqrt(self.b2.value)
+        progress = normalize((g.conj() * leaf.grad_sum).real, leaf.exp_avg_sq, self.eps).sum()
+        total = root * leaf.grad_sum + self.b2.rate / (1 + root) * self.rate(leaf) * g
         return {
             "exp_avg": self.b1.average(leaf.exp_avg, self.rate(leaf) * g),
-            "exp_avg_sq": self.b2.average(leaf.exp_avg_sq, abs_sq(g)),
-            "grad_sum": root * leaf.grad_sum + self.b2.rate / (1 + root) * self.rate(leaf) * g,
+            "exp_avg_sq": after(self.b2.average(leaf.exp_avg_sq, abs_sq(g)), progress),
+            "grad_sum": after(total, progress),
+            "progress": progress,
         }
 
     def tally(self, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:
-        progress = vdot(g, normalize(old.grad_sum, old.exp_avg_sq, self.eps))
-        return {"progress": progress, "size": abs(new.grad_sum).sum()}
+        return {"progress": new.progress, "size": abs(new.grad_sum).sum()}
 
     def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
         root = safe_sqrt(self.b2.value)

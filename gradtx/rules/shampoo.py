@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -33,9 +33,12 @@ class _Kronecker(Rule):
     block_size: int = whole(512)
     weight_dimension_numbers: Any = labelled(None, as_matrix_axes)
 
+    costly: ClassVar[bool] = True
+
     def blocks(self, x: Array) -> Array:
         """x as a stack of equal blocks. Zeros pad it, and affect nothing."""
-        stack = self.weight_dimension_numbers.split(x)
+        axes = self.weight_dimension_numbers
+        stack = axes.split(x).reshape(axes.sizes(x.shape))
         (down, height), (across, width) = map(self._tiling, stack.shape[1:])
         padding = (0, 0), (0, down * height - stack.shape[1]), (0, across * width - stack.shape[2])
         tiles = jnp.pad(stack, padding).reshape(-1, down, height, across, width)

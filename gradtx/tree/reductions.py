@@ -52,10 +52,15 @@ def scaled_norm(tree: PyTree) -> ScaledNorm:
     return _scaled_norm(_float_leaves(tree))
 
 
-@jax.jit
 def global_norm(updates: PyTree) -> Array:
     """The Euclidean norm of all leaves together. Its derivative at 0 is 0."""
-    value, scale = scaled_norm(updates)
+    # A jitted function could not be pickled, as part of a `monitor` for one.
+    return _global_norm(updates)
+
+
+@jax.jit
+def _global_norm(tree: PyTree) -> Array:
+    value, scale = scaled_norm(tree)
     return value / scale
 
 

@@ -131,7 +131,11 @@ def public_factories():
 
 def required_arguments(factory):
     parameters = inspect.signature(factory).parameters.values()
-    required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+    required = [
+        p
+        for p in parameters
+        if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+    ]
     is_private = "noise_multiplier" in inspect.signature(factory).parameters
     return {p.name: ARGUMENTS[p.name] for p in required} | ({"key": 0} if is_private else {})
 
@@ -146,10 +150,29 @@ def _build_all():
 
 TRANSFORMATIONS = dict(_build_all())
 
-every_transformation = pytest.mark.parametrize(
-    "tx", TRANSFORMATIONS.values(), ids=list(TRANSFORMATIONS)
-)
+
+def _cases():
+    """One whose links all appear in a longer one is left to the exhaustive run."""
+    seen = set()
+    for name, tx in sorted(TRANSFORMATIONS.items(), key=lambda item: -len(list(item[1].walk()))):
+        kinds = {type(link) for link in tx.walk()}
+        repeats = kinds <= seen and "(" not in name
+        seen |= kinds
+        yield pytest.param(tx, id=name, marks=[pytest.mark.exhaustive] * repeats)
+
+
+every_transformation = pytest.mark.parametrize("tx", list(_cases()))
 
 
 def has_link(tx, *names):
     return any(link.name in names for link in tx.walk())
+
+
+def is_noisy(tx):
+    return has_link(tx, "add_noise", "differentially_private_aggregate")
+
+
+def calls_the_loss(tx):
+    links = list(tx.walk())
+    opaque = any(getattr(link, "opaque_mode", False) for link in links)
+    return opaque or any({"value_fn", "obj_fn"} & set(link.extra_args) for link in links)

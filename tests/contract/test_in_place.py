@@ -8,15 +8,43 @@ import pytest
 
 import gradtx
 from benchmarks.recipes import RECIPES
-from tests.contract.catalogue import TRANSFORMATIONS
+from tests.contract.catalogue import TRANSFORMATIONS, has_link
 from tests.support import step
 
-CASES = TRANSFORMATIONS | {name: recipe.build(gradtx) for name, recipe in RECIPES.items()}
+# docs/performance.md shows what these need.
+NEED_TEMPORARIES = [
+    "add_noise",
+    "differentially_private_aggregate",
+    "flatten",
+    "hutchinson_estimator_diag_hessian",
+    "scale_by_galore",
+    "scale_by_muon",
+    "scale_by_shampoo",
+    "scale_by_soap",
+    "scale_by_lbfgs",
+    "sam",
+    "scale_by_backtracking_linesearch",
+    "scale_by_zoom_linesearch",
+    "scale_by_optimistic_gradient",
+    "scale_by_rprop",
+    "scale_by_belief",
+    "scale_by_sm3",
+    "scale_by_factored_rms",
+    "dadapt_step",
+    "cautious",
+    "graft",
+    "lookahead",
+    "mechanize",
+]
+IN_PLACE = {k: tx for k, tx in TRANSFORMATIONS.items() if not has_link(tx, *NEED_TEMPORARIES)}
+CASES = IN_PLACE | {name: recipe.build(gradtx) for name, recipe in RECIPES.items()}
 CASES["skipping"] = gradtx.MultiSteps(gradtx.adam(0.1), 2, True, gradtx.skip_not_finite)
+
+SHAPES = [(256, 384), (3, 3, 64, 128), (99,)] * 3
 
 
 def share_of_temporaries(tx, dtype):
-    params = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(256, 384), (3, 3, 64, 128), (99,)]]
+    params = [jax.ShapeDtypeStruct(shape, dtype) for shape in SHAPES]
     donating = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
     compiled = donating.lower(params, jax.eval_shape(tx.init, params), params).compile()
     size = sum(p.size * p.dtype.itemsize for p in params)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradtx
-from tests.contract.catalogue import every_transformation
+from tests.contract.catalogue import calls_the_loss, every_transformation
 from tests.support import assert_close, draw, draws, scan_train, stack, step, train
 
 pytestmark = every_transformation
@@ -39,7 +39,8 @@ def test_vmap_over_hyperparameters_agrees_and_new_values_compile_nothing(tx, com
     expected = [train(nudged(tx, 0.99), params, gradients)[0]]
     compilations.clear()
     expected.append(train(nudged(tx, 0.5), params, gradients)[0])
-    assert not compilations
+    # A step that is handed a function is traced at each call, with any loop in it.
+    assert calls_the_loss(tx) or not compilations
 
     both = stack([nudged(tx, 0.99), nudged(tx, 0.5)])
     run = jax.vmap(lambda tx: scan_train(tx, params, stack(gradients))[0], axis_size=2)

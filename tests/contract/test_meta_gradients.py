@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import gradtx
-from tests.contract.catalogue import every_transformation
-from tests.support import assert_close, central_differences, draw
+from tests.contract.catalogue import every_transformation, has_link
+from tests.support import assert_close, central_differences, draw, step
 
 pytestmark = [every_transformation, pytest.mark.usefixtures("x64")]
 
@@ -20,8 +20,18 @@ def inner_loss(params, _):
 
 
 def outer_loss(tx, start):
+    if any(link.per_example for link in tx.walk()):
+        return private_outer_loss(tx, start)
     start = start | {"w": start["w"] * ALIVE}
     params = gradtx.meta.unroll(inner_loss, tx, start, steps=4).params
+    return sum(jnp.sum(jnp.sin(leaf + 1)) for leaf in params.values())
+
+
+def private_outer_loss(tx, start):
+    def body(carry, _):
+        return step(tx, *carry, jax.grad(inner_loss)(carry[0], None)), None
+
+    (params, _), _ = jax.lax.scan(body, (start, tx.init(start)), length=4)
     return sum(jnp.sum(jnp.sin(leaf + 1)) for leaf in params.values())
 
 
@@ -30,7 +40,7 @@ def learnable(tx):
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tx)]
     values = jax.tree.leaves(tx)
     # Counts are whole, and the rest would go under a root if they went below 0.
-    edges = ("eps_root", "initial_scale", "initial_accumulator_value")
+    edges = ("eps_root", "initial_scale", "initial_accumulator_value", "min_norm", "eps")
     return [
         i
         for i, (path, value) in enumerate(zip(paths, values, strict=True))
@@ -51,6 +61,10 @@ def test_first_and_second_derivatives_match_central_differences(tx):
     point = {"hyper": np.ones(len(chosen)), "start": draw(0, np.float64)}
     along = jax.tree.map(lambda x: np.cos(np.arange(x.size)).reshape(x.shape), point)
     evaluate = jax.jit(lambda point: jax.jvp(jax.value_and_grad(loss), (point,), (along,)))
+    if has_link(tx, "scale_by_galore", "scale_by_zoom_linesearch"):
+        with pytest.raises(TypeError, match="cannot be differentiated.*since"):
+            evaluate(point)
+        return
     (_, gradient), (forward_slope, curvature) = evaluate(point)
 
     expected = central_differences(lambda x: evaluate(x)[0][0], point, h=1e-7)
@@ -62,3 +76,10 @@ def test_first_and_second_derivatives_match_central_differences(tx):
 
     bend = jax.tree.map(lambda a, b: (a - b) / 2e-7, gradient_at(1e-7), gradient_at(-1e-7))
     assert_close(curvature, bend, rtol=1e-4, atol=1e-5)
+
+
+def test_float32_derivatives_are_finite(tx):
+    if not has_link(tx, "scale_by_galore", "scale_by_zoom_linesearch"):
+        with jax.enable_x64(False):
+            slopes = jax.jit(jax.grad(outer_loss, (0, 1)))(tx, draw(0))
+        assert all(np.isfinite(x).all() for x in jax.tree.leaves(slopes))

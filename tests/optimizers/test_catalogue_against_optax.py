@@ -279,8 +279,8 @@ def test_compositions(name):
     assert_same_run(name, COMPOSITIONS[name])
 
 
-def test_scale_by_muon_on_a_matrix_that_is_large_enough_to_be_halved():
-    grads = draw(0, float, {"wide": (257, 400), "square": (256, 256)})
+def test_scale_by_muon_alone():
+    grads = draw(0, float, {"wide": (25, 40), "square": (25, 25), "tall": (90, 9)})
     axes = dict.fromkeys(grads, optax.contrib.MuonDimensionNumbers())
     pair = [lib.scale_by_muon(weight_dimension_numbers=axes) for lib in (gradtx, theirs)]
     assert_close(*(tx.update(grads, tx.init(grads))[0] for tx in pair), 0, 1e-11)
@@ -341,6 +341,6 @@ def test_monitors():
         state = tx.update(draw(1, float), tx.init(draw(0, float)))[1]
         last = lib.snapshot("size", size)
         once = last.update(draw(3, float), last.init(draw(0, float)))[1]
-        return tx.update(draw(2, float), state)[1].measurements, once.measurements
+        return tx.update(draw(2, float), state)[1].measurements, once.measurement
 
     assert_close(measured(gradtx), measured(optax), 1e-12)
