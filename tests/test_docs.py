@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import gradtx
+from tests.contract.catalogue import public_factories, required_arguments
 from tests.support import ROOT
 
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -48,3 +49,20 @@ def test_the_quickstart_learns_the_digits_and_a_better_rate():
     names = runpy.run_path(str(ROOT / "notebooks" / "quickstart.py"))
     assert names["accuracy"](names["params"], names["test_rows"]) >= 0.95
     assert names["before"] < 0.5 < 0.9 < names["after"]
+
+
+def test_the_table_of_state_sizes_is_true_and_complete():
+    page = (ROOT / "docs" / "choosing.md").read_text("utf-8")
+    rows = re.findall(r"^\| (\d+) \| (.*) \|$", page, re.MULTILINE)
+    listed = {name: int(size) for size, names in rows for name in re.findall(r"`(\w+)`", names)}
+    assert listed == state_sizes()
+
+
+def state_sizes():
+    kernel, sizes = jax.ShapeDtypeStruct((1024, 1024), jnp.float32), {}
+    for name, factory in public_factories().items():
+        if factory.__module__.startswith("gradtx.optimizers") and name != "normalize":
+            state = jax.eval_shape(factory(**required_arguments(factory)).init, kernel)
+            total = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+            sizes[name] = round(total / kernel.size)
+    return sizes

@@ -13,28 +13,12 @@ from tests.support import step
 
 # docs/performance.md shows what these need.
 NEED_TEMPORARIES = [
-    "add_noise",
-    "differentially_private_aggregate",
-    "flatten",
-    "hutchinson_estimator_diag_hessian",
-    "scale_by_galore",
-    "scale_by_muon",
-    "scale_by_shampoo",
-    "scale_by_soap",
-    "scale_by_lbfgs",
-    "sam",
-    "scale_by_backtracking_linesearch",
-    "scale_by_zoom_linesearch",
-    "scale_by_optimistic_gradient",
-    "scale_by_rprop",
-    "scale_by_belief",
-    "scale_by_sm3",
-    "scale_by_factored_rms",
-    "dadapt_step",
-    "cautious",
-    "graft",
-    "lookahead",
-    "mechanize",
+    *("add_noise", "differentially_private_aggregate", "flatten"),
+    *("scale_by_galore", "scale_by_muon", "scale_by_shampoo", "scale_by_soap", "scale_by_lbfgs"),
+    *("scale_by_backtracking_linesearch", "scale_by_zoom_linesearch", "sam"),
+    *("scale_by_optimistic_gradient", "scale_by_rprop", "scale_by_belief", "dadapt_step"),
+    *("scale_by_sm3", "scale_by_factored_rms", "hutchinson_estimator_diag_hessian"),
+    *("cautious", "graft", "lookahead", "mechanize"),
 ]
 IN_PLACE = {k: tx for k, tx in TRANSFORMATIONS.items() if not has_link(tx, *NEED_TEMPORARIES)}
 CASES = IN_PLACE | {name: recipe.build(gradtx) for name, recipe in RECIPES.items()}

@@ -62,7 +62,7 @@ def test_first_and_second_derivatives_match_central_differences(tx):
     along = jax.tree.map(lambda x: np.cos(np.arange(x.size)).reshape(x.shape), point)
     evaluate = jax.jit(lambda point: jax.jvp(jax.value_and_grad(loss), (point,), (along,)))
     if has_link(tx, "scale_by_galore", "scale_by_zoom_linesearch"):
-        with pytest.raises(TypeError, match="cannot be differentiated.*since"):
+        with pytest.raises(TypeError, match=r"cannot be differentiated.*since"):
             evaluate(point)
         return
     (_, gradient), (forward_slope, curvature) = evaluate(point)

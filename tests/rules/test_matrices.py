@@ -1,4 +1,4 @@
-"""Shampoo and SOAP against their papers' algorithms in NumPy, and which leaves count as matrices."""
+"""Shampoo and SOAP against their papers' algorithms in NumPy, and which leaves are matrices."""
 
 import jax
 import jax.numpy as jnp

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import gradtx
 from tests.support import assert_close, central_differences
 
+CYCLE = {"init_value": 0.1, "peak_value": 0.9, "warmup_steps": 2.25, "decay_steps": 7.5}
 CASES = [
     ("constant_schedule", (0.3,)),
     ("linear_schedule", (0.2, 0.9, 10.5, 2.25)),
@@ -22,6 +23,17 @@ CASES = [
     ("warmup_constant_schedule", (0.1, 0.5, 4.5)),
     ("warmup_cosine_decay_schedule", (0.0, 0.5, 4.5, 15.5, 0.1, 2.0)),
     ("warmup_exponential_decay_schedule", (0.0, 0.5, 4.5, 3.0, 0.6, 1.25, False, 0.1)),
+    ("polynomial_schedule", (0.9, 0.2, 2.5, 10.5, 2.25)),
+    ("piecewise_constant_schedule", (0.5, {9.5: 0.25, 3.5: 3.0})),
+    ("piecewise_interpolate_schedule", ("linear", 0.5, {9.5: 0.25, 3.5: 3.0})),
+    ("piecewise_interpolate_schedule", ("cosine", 0.5, {9.5: 0.25, 3.5: 3.0})),
+    ("sgdr_schedule", ([CYCLE, CYCLE | {"peak_value": 0.3}],)),
+]
+# Their knots are whole numbers, and so corners.
+ONE_CYCLE = [
+    ("linear_onecycle_schedule", (17, 0.5)),
+    ("linear_onecycle_schedule", (10, 0.5, 0.2, 0.7, 5.0, 10.0)),
+    ("cosine_onecycle_schedule", (10, 0.5)),
 ]
 STEPS = np.arange(20.0)
 
@@ -39,7 +51,40 @@ every_schedule = pytest.mark.parametrize("index", range(len(CASES) + 1))
 
 
 def test_every_schedule_has_a_case():
-    assert {s.name for s in both(gradtx)} == set(gradtx.schedules.__all__) - {"Schedule"}
+    others = {"Schedule", "join_schedules", *(schedule.name for schedule, _ in OURS_ALONE)}
+    assert {name for name, _ in CASES + ONE_CYCLE} == set(gradtx.schedules.__all__) - others
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("name", "args"), ONE_CYCLE)
+def test_one_cycle_matches_optax_and_takes_traced_numbers(name, args):
+    def rates(lib, *args):
+        return jax.vmap(getattr(lib, name)(*args))(STEPS)
+
+    expected = rates(optax, *args)
+    assert_close(rates(gradtx, *args), expected, rtol=1e-9)
+    by_peak = jax.jit(jax.jacfwd(lambda *args: rates(gradtx, *args), 1))(*args)
+    assert_close(by_peak, expected / args[1], rtol=1e-9)
+
+
+_DONE = np.clip((STEPS - 7.75) / 8.5, 0, 1)
+_FALLS = {"linear": _DONE, "cosine": (1 - np.cos(np.pi * _DONE)) / 2, "sqrt": np.sqrt(_DONE)}
+OURS_ALONE = [
+    *(
+        (gradtx.warmup_stable_decay_schedule(0.25, 1, 2.5, 5.25, 8.5, 0.2, kind), 1 - 0.8 * fall)
+        for kind, fall in _FALLS.items()
+    ),
+    (gradtx.warmup_inverse_sqrt_schedule(0.25, 1, 2.5), np.sqrt(2.5 / np.maximum(STEPS, 1))),
+    (gradtx.warmup_inverse_sqrt_schedule(0.25, 1, 2.5, 9), np.sqrt(9 / (STEPS + 6.5))),
+]
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("schedule", "after_warmup"), OURS_ALONE)
+def test_those_that_optax_lacks_match_their_formulas(schedule, after_warmup):
+    assert_close(schedule(STEPS), np.where(STEPS < 2.5, 0.25 + 0.3 * STEPS, after_warmup), 1e-12)
+    total = jax.jit(lambda s: jnp.sum(jnp.cos(STEPS) * s(STEPS)))
+    assert_close(jax.grad(total)(schedule), central_differences(total, schedule), 1e-6, 1e-8)
 
 
 @pytest.mark.usefixtures("x64")
