@@ -1,6 +1,7 @@
 """Elementwise arithmetic that stays finite, and keeps its derivatives, at the edges."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -168,3 +169,40 @@ def norm(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
 def root_mean_square(x: Array) -> Array:
     """√mean|x|², which is 0 for an empty array."""
     return norm(x) / max(x.size, 1) ** 0.5
+
+
+def contract(x: Array, y: Array) -> Array:
+    """Σ x·y over all axes of y, which are the last of x."""
+    # A contraction stores no products, and taking all axes at once gathers no shards.
+    sharding = jax.typeof(y).sharding
+    whole = sharding.update(spec=jax.P()) if any(sharding.spec) else None
+    return jnp.tensordot(x, y, y.ndim, precision="highest", out_sharding=whole)
+
+
+def gathered(x: Array) -> Array:
+    """x whole on every device, if it is split along Explicit mesh axes."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+
+
+def sharded_like(x: Array, other: Array) -> Array:
+    """x split along the Explicit mesh axes that another array of its shape is."""
+    sharding = jax.typeof(other).sharding
+    return jax.reshard(x, sharding) if any(sharding.spec) and x.shape == other.shape else x
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_lane(flag: Array) -> Array:
+    return flag
+
+
+_in_any_lane.def_vmap(lambda _size, _batched, flag: (_in_any_lane(flag.any()), False))
+
+
+def computed_if(flag: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
+    """`compute()` if `flag`. Unlike `lax.cond`, it skips needless work under `vmap` too."""
+
+    def chosen() -> Any:
+        return jax.tree.map(functools.partial(jnp.where, flag), compute(), otherwise)
+
+    return lax.cond(_in_any_lane(flag), chosen, lambda: otherwise)

@@ -61,7 +61,7 @@ def projection_simplex(tree: PyTree, scale: Any = 1) -> PyTree:
     proposals = (jnp.cumsum(falling) - scale) / jnp.arange(1, len(vector) + 1, dtype=vector.dtype)
     kept = vector >= falling[jnp.argmax(proposals)]
     threshold = (jnp.sum(vector, where=kept) - scale) / jnp.sum(kept, dtype=vector.dtype)
-    return _in_types_of(tree, unravel(jnp.where(kept, vector - threshold, 0)))
+    return _in_types_of(tree, unravel(jnp.where(kept | jnp.isnan(vector), vector - threshold, 0)))
 
 
 def projection_l1_sphere(tree: PyTree, scale: Any = 1) -> PyTree:

@@ -50,6 +50,14 @@ class MultiSteps(GradientTransformation):
     should_skip_update_fn: Callable[..., tuple[Array, Any]] | None = static(None)
     accumulator_dtype: DTypeLike | None = static(None, convert=as_dtype)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if any(link.per_example for link in self.opt.walk()):
+            raise ValueError(
+                "MultiSteps cannot gather each example's gradient. Aggregate them first, as in "
+                "chain(differentially_private_aggregate(...), MultiSteps(sgd(...), k))."
+            )
+
     def has_updated(self, state: State) -> Array:
         """Whether the last call completed a window."""
         return (state.mini_step == 0) & (state.gradient_step > 0)

@@ -67,6 +67,10 @@ class adapt_learning_rate(GradientTransformation):
     def tree_wide(self) -> bool:
         return not self.per_leaf
 
+    @property
+    def flips_sign(self) -> bool | None:
+        return True
+
     def current(self, field: str, own: Any, count: Array) -> Hyper:
         if field != "learning_rate":
             return super().current(field, own, count)

@@ -27,6 +27,11 @@ class Chain(GradientTransformation):
     def name(self) -> str:
         return self.title
 
+    @property
+    def flips_sign(self) -> bool | None:
+        flips = [link.flips_sign for link in self.links]
+        return None if None in flips else flips.count(True) % 2 == 1
+
     def part_names(self) -> Sequence[str | None]:
         return self.names or super().part_names()
 

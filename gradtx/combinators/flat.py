@@ -43,11 +43,13 @@ class flatten(GradientTransformation):
         order = sorted(grads)
         pieces = jnp.split(vector, np.cumsum([grads[i].size for i in order])[:-1])
         return {
-            i: (x if jnp.iscomplexobj(grads[i]) else x.real).reshape(grads[i].shape)
+            i: sharded_like(
+                (x if jnp.iscomplexobj(grads[i]) else x.real).reshape(grads[i].shape), grads[i]
+            )
             for i, x in zip(order, pieces, strict=True)
         }
 
 
 def _joined(leaves: Leaves) -> Leaves:
-    pieces = [widen(leaves[i]).ravel() for i in sorted(leaves)]
+    pieces = [gathered(widen(leaves[i])).ravel() for i in sorted(leaves)]
     return {0: jnp.concatenate(pieces)} if pieces else {}

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from gradtx.core.hyper import Hyper, hyper, whole
 from gradtx.core.leaves import check_stored
@@ -15,7 +15,9 @@ from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.linalg import adjoint
 from gradtx.numerics import (
+    computed_if,
     refuse_derivatives,
+    sharded_like,
     widen,
     working_dtype,
 )
@@ -28,7 +30,12 @@ _NO_DERIVATIVE = (
 
 
 def _as_base(tx: Any) -> GradientTransformation:
-    return scale_by_adam() if tx is None else as_transformation(tx)
+    base = scale_by_adam() if tx is None else as_transformation(tx)
+    if base.flips_sign:
+        raise ValueError(
+            f"must be a direction with no rate, like scale_by_adam(), got {base.name}."
+        )
+    return base
 
 
 class scale_by_galore(GradientTransformation):
@@ -87,7 +94,7 @@ class scale_by_galore(GradientTransformation):
         return Node({"projector": view.replace(projectors)}, (part,), updates)
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        return node.note
+        return {i: sharded_like(update, grads[i]) for i, update in node.note.items()}
 
 
 def _is_tall(axes: DimensionNumbers, shape: tuple[int, ...]) -> bool:
@@ -113,7 +120,7 @@ def _project(g: Array, projector: Array, due: Array, axes: DimensionNumbers) -> 
         left, _, right = jnp.linalg.svd(refuse_derivatives(stack, _NO_DERIVATIVE), False)
         return (left if tall else adjoint(right))[..., : projector.shape[-1]]
 
-    projector = lax.cond(due, singular_vectors, lambda: projector)
+    projector = computed_if(due | ~projector[..., 0].any(), singular_vectors, projector)
     return projector, adjoint(projector) @ stack if tall else stack @ projector
 
 

@@ -1,6 +1,5 @@
 """Combinators that correct another transformation's output, leaf by leaf."""
 
-import dataclasses
 from dataclasses import KW_ONLY
 
 import jax.numpy as jnp
@@ -8,7 +7,6 @@ from jax import Array
 
 from gradtx.core.hyper import Hyper, hyper
 from gradtx.core.leaf import Leaf
-from gradtx.core.link import Link, Role
 from gradtx.core.module import FieldError, data, static
 from gradtx.core.rule import Rule
 from gradtx.core.transformation import GradientTransformation, as_transformation
@@ -19,17 +17,12 @@ from gradtx.numerics import (
 )
 
 
-def _makes_steps(tx: Link) -> bool | None:
-    """Whether the output points downhill, as an optimizer's does. `None` if that cannot be told."""
-    roles = {link.role for link in tx.walk()}
-    return Role.RATE in roles or (None if roles & {Role.SCALE, Role.UNKNOWN} else False)
-
-
 class graft(Rule):
     """`inner`'s output, with each leaf at the length of `magnitude`'s (Agarwal et al., 2020).
 
     So a new direction can use a rate and a schedule that were tuned for another optimizer. If
-    `magnitude` has a learning rate and `inner` is a bare direction, the result is a step.
+    `magnitude` has a learning rate and `inner` is a bare direction, the result is negated, to be
+    a step. `flip` overrides that, and is needed where it cannot be told, as for optax's links.
 
     >>> tx = gradtx.graft(gradtx.scale_by_sign(), gradtx.sgd(0.5))
     >>> print(tx.update(jnp.array([2.0, -14.0]), tx.init(jnp.zeros(2)))[0].round(3))
@@ -38,13 +31,20 @@ class graft(Rule):
 
     inner: GradientTransformation = data(convert=as_transformation)
     magnitude: GradientTransformation = data(convert=as_transformation)
-    flip: bool = dataclasses.field(init=False, metadata={"static": True, "convert": None})
+    _: KW_ONLY
+    flip: bool | None = static(None)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        vars(self)["flip"] = (
-            bool(_makes_steps(self.magnitude)) and _makes_steps(self.inner) is False
-        )
+        signs = self.inner.flips_sign, self.magnitude.flips_sign
+        if self.flip is None and None in signs:
+            raise FieldError(self.name, "flip", "must be given: whether to negate inner's output.")
+        if self.flip is None:
+            vars(self)["flip"] = signs == (False, True)
+
+    @property
+    def flips_sign(self) -> bool | None:
+        return None if self.inner.flips_sign is None else self.inner.flips_sign != self.flip
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         return {"ratio": safe_divide(norm(leaf.magnitude), norm(leaf.inner))}
@@ -74,7 +74,7 @@ class cautious(Rule):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.makes_steps is None:
-            vars(self)["makes_steps"] = _makes_steps(self.inner)
+            vars(self)["makes_steps"] = self.inner.flips_sign
         if self.makes_steps is None:
             raise FieldError(self.name, "makes_steps", f"must be given for {self.inner.name}.")
 

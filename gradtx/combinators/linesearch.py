@@ -17,7 +17,7 @@ from gradtx.core.leaves import fill_like
 from gradtx.core.link import Node
 from gradtx.core.module import static
 from gradtx.core.scope import Leaves, Scope
-from gradtx.core.state import State, as_state, find
+from gradtx.core.state import State, find
 from gradtx.core.transformation import GradientTransformation
 from gradtx.numerics import (
     cast,
@@ -51,9 +51,7 @@ class Line:
 
         others = {k: v for k, v in scope.extra.items() if k not in _ARGUMENTS}
         wanted = inspect.signature(scope.extra["value_fn"]).parameters
-        if unknown := [
-            k for k in others if k not in {*wanted, *scope.claimed, "slow_params", "grad_fn"}
-        ]:
+        if unknown := [k for k in others if k not in {*wanted, *scope.claimed, "grad_fn"}]:
             raise TypeError(f"{scope.name}: neither a link nor value_fn takes {unknown[0]!r}.")
         self.arguments = {k: v for k, v in others.items() if k in wanted}
 
@@ -219,7 +217,6 @@ def value_and_grad_from_state(
 
     def value_and_grad(params: PyTree, *args: Any, state: State, **kwargs: Any) -> Any:
         names = "scale_by_zoom_linesearch", "scale_by_backtracking_linesearch"
-        state = as_state(state, "value_and_grad_from_state")
         entries = [entry for name in names for entry in find(state, name) if "grad" in entry]
         if len(entries) != 1:
             raise ValueError(

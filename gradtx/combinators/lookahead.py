@@ -11,13 +11,9 @@ from gradtx.core.hyper import Hyper, hyper, whole
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.link import Node
 from gradtx.core.module import data, static
-from gradtx.core.rounding import unrounded_value
 from gradtx.core.rule import Rule
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation
-from gradtx.numerics import (
-    is_narrow,
-)
 
 
 class lookahead(Rule):
@@ -46,21 +42,10 @@ class lookahead(Rule):
         period = self.sync_period if self.reset_state else None
         vars(self)["fast_optimizer"] = self.fast_optimizer._with(period=period)
 
-    def takes(self, keyword: str) -> bool:
-        return keyword == "slow_params"
-
     def slots(self) -> dict[str, Slot]:
         return {"slow": Slot(lambda param: param)}
 
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        if "slow_params" in scope.extra:
-            stored = scope.stored(node.own["slow"])
-            given = scope.leaves(scope.extra["slow_params"], grads, "the slow params")
-            slow = {
-                i: unrounded_value(stored[i], x) if is_narrow(x.dtype) else x
-                for i, x in given.items()
-            }
-            node = node._replace(own={"slow": stored.replace(slow)})
         if self.reset_state:
             fresh = scope.count % self.sync_period == 0
             node = node._replace(

@@ -39,7 +39,7 @@ class mechanize(Rule):
     role: ClassVar[Role] = Role.RATE
 
     def slots(self) -> dict[str, Slot]:
-        return {"x0": Slot()}
+        return {"x0": Slot(lambda param: param)}
 
     def shared(self) -> dict[str, ArrayLike]:
         zeros = jnp.zeros_like(self.s_init, shape=self.num_betas)

@@ -62,11 +62,13 @@ class sam(GradientTransformation):
         return keyword == "grad_fn"
 
     def start(self, scope: Scope) -> Any:
-        zeros = {
-            i: fill_like(p, 0, working_dtype(p.dtype))
-            for i, p in scope.require_params(self.name).items()
-        }
-        return None if self.opaque_mode else {"cache": scope.layout.build(zeros)}
+        if self.opaque_mode:
+            return None
+        params = scope.require_params(self.name)
+        cache = {i: fill_like(p, 0, working_dtype(p.dtype)) for i, p in params.items()}
+        # A leaf that has no gradient at the end of a round stays away until the next one's.
+        away = dict.fromkeys(params, jnp.asarray(False))
+        return {"cache": scope.layout.build(cache), "away": scope.layout.build(away)}
 
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
         params, (outer, climber) = scope.require_params(self.name), node.parts
@@ -77,10 +79,12 @@ class sam(GradientTransformation):
             grads, climber = self._climb(grads, climber, scope)
             return Node(None, (self.optimizer.advance(grads, outer, scope), climber), grads)
         view, last = scope.stored(node.own["cache"]), jnp.asarray(phase == self.sync_period - 1)
-        cache = {i: jnp.where(phase == 0, widen(params[i]), view[i]) for i in grads}
+        away = scope.stored(node.own["away"])
+        cache = {i: jnp.where(away[i], view[i], widen(params[i])) for i in grads}
         outer = advance_if(last, self.optimizer, grads, outer, scope.replace(params=params | cache))
         climber = advance_if(~last, self.adv_optimizer, grads, climber, scope)
-        return Node({"cache": view.replace(cache)}, (outer, climber), last)
+        own = {"cache": view.replace(cache), "away": away.replace(dict.fromkeys(grads, ~last))}
+        return Node(own, (outer, climber), last)
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
         if self.opaque_mode:

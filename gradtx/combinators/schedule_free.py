@@ -18,7 +18,7 @@ from gradtx.core.leaves import as_dtype
 from gradtx.core.link import Link, Role
 from gradtx.core.module import data, static
 from gradtx.core.rule import Rule
-from gradtx.core.state import State, as_state, find
+from gradtx.core.state import State, find
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.numerics import (
     increment,
@@ -86,7 +86,7 @@ class schedule_free(Rule):
 
 def schedule_free_eval_params(state: State, params: PyTree) -> PyTree:
     """The average x of a schedule-free run, which is the point to evaluate and to keep."""
-    entries = find(as_state(state, "schedule_free_eval_params"), "schedule_free")
+    entries = find(state, "schedule_free")
     if not entries:
         raise ValueError("schedule_free_eval_params: no schedule-free optimizer made this state.")
     layout = Layout(params)

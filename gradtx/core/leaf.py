@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from gradtx.core.hyper import hyper_fields
 from gradtx.core.leaves import fill_like, is_float, storage_dtype
-from gradtx.numerics import cast, real_dtype, reread, widen, working_dtype
+from gradtx.numerics import cast, real_dtype, reread, sharded_like, widen, working_dtype
 
 _SMALL_LEAF = 16_384
 
@@ -137,4 +137,5 @@ def tally(rule: Any, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:
 def direction(rule: Any, g: Array, leaf: Leaf, final: bool) -> Array:
     g = widen(g)
     result = in_precision(rule, g.dtype).direction(g, _opened(leaf, g, fresh=final))
+    result = sharded_like(result, g)
     return cast(_checked(result, g.shape[rule.per_example :], rule, "the direction"), g.dtype)

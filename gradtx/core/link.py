@@ -94,6 +94,12 @@ class Link(Module):
         """Whether `advance` has nothing to do, here or inside."""
         return not any(link.busy for link in self.walk())
 
+    @property
+    def flips_sign(self) -> bool | None:
+        """Whether the output points against the input, as a step does. `None` if it is unknown."""
+        inside = {part.flips_sign for part in self.parts} or {self.role is Role.RATE}
+        return None if len(inside) > 1 or self.role in (Role.SCALE, Role.UNKNOWN) else inside.pop()
+
     def takes(self, keyword: str) -> bool:
         """Whether the link reads this keyword argument of `update`."""
         return keyword in self.extra_args

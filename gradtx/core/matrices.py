@@ -12,6 +12,7 @@ from jax import Array
 
 from gradtx.core.labels import Labels, as_labels
 from gradtx.core.layout import Layout, Path
+from gradtx.numerics import gathered
 
 _TABLE = re.compile(r"embed|^w[tp]e$", re.IGNORECASE)
 _VECTOR = re.compile(r"(^|_)(bias|scale)$", re.IGNORECASE)
@@ -44,7 +45,7 @@ class DimensionNumbers:
     def split(self, x: Array) -> Array:
         """x as a stack of matrices, or as a matrix if there is one only."""
         count, *sides = self.sizes(x.shape)
-        return x.transpose(self._order(x.ndim)).reshape([count] * (count > 1) + sides)
+        return gathered(x).transpose(self._order(x.ndim)).reshape([count] * (count > 1) + sides)
 
     def join(self, stack: Array, shape: tuple[int, ...]) -> Array:
         """The inverse of `split`."""
@@ -85,13 +86,22 @@ class MatrixAxes(Labels):
         is_unknown = self.guess == "named" and ndim > 2 and name not in ("kernel", "weight")
         if is_table or is_unknown or _VECTOR.search(name):
             return False
-        if name == "weight" and _is_window(shape[2:]):
-            return DimensionNumbers(range(1, ndim), 0)
-        return DimensionNumbers(range(ndim - 1) if _is_window(shape[:-2]) else -2, -1)
+        return ndim > 1 and _by_shape(shape, name == "weight", path[-2:] == ("out", "kernel"))
 
 
-def _is_window(sizes: tuple[int, ...]) -> bool:
-    return len(sizes) > 1 and len(set(sizes)) == 1 and sizes[0] <= _LARGEST_WINDOW
+def _by_shape(shape: tuple[int, ...], outputs_first: bool, is_output: bool) -> DimensionNumbers:
+    """Tells convolutions and attention heads from a stack of plain matrices."""
+    ndim, (*leading, rows, columns) = len(shape), shape
+    if outputs_first:
+        is_convolution = ndim > 2 and max(shape[2:]) <= _LARGEST_WINDOW
+        return DimensionNumbers(range(1, ndim), 0) if is_convolution else DimensionNumbers(-2, -1)
+    if ndim > 3 and len(set(leading)) == 1 and leading[0] <= _LARGEST_WINDOW:
+        return DimensionNumbers(range(ndim - 1), -1)
+    if leading[-1:] == [rows * columns]:
+        return DimensionNumbers(-3, (-2, -1))
+    return DimensionNumbers(
+        (-3, -2) if is_output and ndim > 2 and leading[-1] * rows == columns else -2, -1
+    )
 
 
 @dataclasses.dataclass(frozen=True)

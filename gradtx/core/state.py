@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 
 from gradtx.core.layout import Path
@@ -34,9 +35,15 @@ class State(NamedTuple):
         return found[0]
 
 
-def find(state: State, name: str) -> list[Any]:
-    """Every entry or slot of this name, however it is nested."""
-    return list(_search(state.links, name))
+def find(tree: Any, name: str) -> list[Any]:
+    """Every entry or slot of this name in a state, which may be restored or lie inside optax's."""
+
+    def is_state(node: Any) -> bool:
+        is_restored = isinstance(node, Mapping) and node.keys() == set(State._fields)
+        return is_restored or isinstance(node, State)
+
+    states = filter(is_state, jax.tree.leaves(tree, is_state))
+    return [x for state in states for x in _search(as_state(state, name).links, name)]
 
 
 def _search(entries: Any, name: str) -> Iterator[Any]:

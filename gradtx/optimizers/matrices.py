@@ -131,7 +131,7 @@ def shampoo(
         weight_dimension_numbers=weight_dimension_numbers,
     )
     return [
-        direction if grafting is None else graft(direction, grafting),
+        direction if grafting is None else graft(direction, grafting, flip=False),
         None if b1 is None else ema(b1),
         NonNegativeDecay(weight_decay, mask),
         scale_by_learning_rate(learning_rate),

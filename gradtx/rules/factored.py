@@ -13,6 +13,7 @@ from gradtx.core.module import static
 from gradtx.core.rule import Rule
 from gradtx.numerics import (
     abs_sq,
+    gathered,
     normalize,
     safe_divide,
     safe_sqrt,
@@ -103,4 +104,6 @@ def _largest(x: Array) -> Array:
     """For each axis in turn, the largest element at each of its indices."""
     axes = range(max(x.ndim, 1))
     x = jnp.atleast_1d(x)
-    return jnp.concatenate([x.max(tuple(b for b in axes if b != a), initial=0) for a in axes])
+    return jnp.concatenate(
+        [gathered(x.max(tuple(b for b in axes if b != a), initial=0)) for a in axes]
+    )

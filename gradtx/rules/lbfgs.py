@@ -15,6 +15,7 @@ from gradtx.core.module import static
 from gradtx.core.rule import Rule
 from gradtx.numerics import (
     after,
+    contract,
     safe_divide,
     safe_sqrt,
 )
@@ -36,7 +37,8 @@ class scale_by_lbfgs(Rule):
 
     def slots(self) -> dict[str, Slot]:
         history = Slot(like=lambda p: lax.broadcast(p, (self.memory_size,)))
-        return {"params": Slot(), "updates": Slot(), "s": history, "y": history}
+        seen = Slot(False, dtype=bool, like=jnp.sum)
+        return {"params": Slot(), "updates": Slot(), "s": history, "y": history, "seen": seen}
 
     def shared(self) -> dict[str, ArrayLike]:
         """⟨sᵢ, yⱼ⟩ and ⟨yᵢ, yⱼ⟩ by age; ⟨sᵢ, g⟩ and ⟨yᵢ, g⟩; the weights in the output."""
@@ -57,12 +59,12 @@ class scale_by_lbfgs(Rule):
 
         # The branch also keeps XLA from copying the histories for each of their readers.
         nothing = jnp.zeros_like(vdot(g, g))
-        s, y, sy, yy = lax.cond(leaf.step > 1, remember, lambda: (leaf.s, leaf.y, nothing, nothing))
-        latest = {"params": after(leaf.param, sy), "updates": after(g, sy)}
+        s, y, sy, yy = lax.cond(leaf.seen, remember, lambda: (leaf.s, leaf.y, nothing, nothing))
+        latest = {"params": after(leaf.param, sy), "updates": after(g, sy), "seen": True}
         return latest | {"s": s, "y": y, "last_sy": sy, "last_yy": yy}
 
     def tally(self, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:
-        products = [jnp.tensordot(x, g.conj(), g.ndim, precision="highest") for x in (new.s, new.y)]
+        products = [contract(x, g.conj()) for x in (new.s, new.y)]
         last = jnp.stack([new.last_sy, new.last_yy])
         return {"products": jnp.stack(products).real, "last": last, "gg": vdot(g, g)}
 

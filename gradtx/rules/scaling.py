@@ -52,6 +52,10 @@ class conjugate(Rule):
 class negate(Rule):
     """−g. Unlike `scale(-1)`, it has no number that a meta-gradient could move."""
 
+    @property
+    def flips_sign(self) -> bool | None:
+        return True
+
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return -g
 
@@ -90,6 +94,10 @@ class ScaleByLearningRate(Rule):
     flip_sign: bool = static(True)
 
     role: ClassVar[Role] = Role.RATE
+
+    @property
+    def flips_sign(self) -> bool | None:
+        return self.flip_sign
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return (-self.learning_rate if self.flip_sign else self.learning_rate) * g

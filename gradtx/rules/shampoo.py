@@ -21,6 +21,7 @@ from gradtx.linalg import (
 )
 from gradtx.numerics import (
     abs_sq,
+    computed_if,
     normalize,
 )
 
@@ -92,7 +93,7 @@ class scale_by_shampoo(_Kronecker):
         sides = self.side_slots("left", "right") | self.side_slots("left_root", "right_root")
         return sides | {"diagonal": diagonal}
 
-    def gathered(self, old: Array, new: Array) -> Array:
+    def updated(self, old: Array, new: Array) -> Array:
         return old + new if self.b2 is None else self.b2.average(old, new)
 
     def debiased(self, total: Array) -> Array:
@@ -100,16 +101,18 @@ class scale_by_shampoo(_Kronecker):
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         if not self.weight_dimension_numbers:
-            return {"diagonal": self.gathered(leaf.diagonal, abs_sq(g))}
+            return {"diagonal": self.updated(leaf.diagonal, abs_sq(g))}
         blocks = self.blocks(g)
-        left, right = map(self.gathered, (leaf.left, leaf.right), _grams(blocks))
+        left, right = map(self.updated, (leaf.left, leaf.right), _grams(blocks))
 
         def roots() -> list[Array]:
             ridge = self.eps, self.relative_eps
             return [inverse_fourth_root(self.debiased(x), *ridge) for x in (left, right)]
 
-        due = (leaf.step - 1) % self.update_every == 0
-        before, behind = lax.cond(due, roots, lambda: [leaf.left_root, leaf.right_root])
+        # Roots from before the first gradient that was not 0 would be far too large.
+        unset = jnp.trace(leaf.left, axis1=-2, axis2=-1).sum() == 0
+        due = unset | ((leaf.step - 1) % self.update_every == 0)
+        before, behind = computed_if(due, roots, [leaf.left_root, leaf.right_root])
         result = self.joined(before @ blocks @ behind, g.shape)
         return {
             "left": left,

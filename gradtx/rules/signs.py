@@ -73,6 +73,10 @@ class scale_by_rprop(Rule):
 
     role: ClassVar[Role] = Role.RATE
 
+    @property
+    def flips_sign(self) -> bool | None:
+        return False
+
     def slots(self) -> dict[str, Slot]:
         return {"step_sizes": Slot(self.learning_rate, real=True), "prev_updates": Slot()}
 

@@ -1,7 +1,7 @@
 """Schedules of one piece."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from gradtx.core.hyper import Hyper, Schedule, number
@@ -130,8 +130,12 @@ class exponential_decay(Schedule):
     def at(self, step: Array) -> ArrayLike:
         off = (self.transition_steps <= 0) | (self.decay_rate == 0)
         elapsed = _since(step, self.transition_begin)
-        periods = safe_divide(jnp.where(off | (elapsed < 0), 0, elapsed), self.transition_steps)
-        periods = jnp.floor(periods) if self.staircase else periods
+        elapsed, length = (
+            jnp.where(off | (elapsed < 0), 0, elapsed),
+            jnp.where(off, 1, self.transition_steps),
+        )
+        # XLA may divide by way of a reciprocal, whose floor could fall a step short.
+        periods = lax.stop_gradient(elapsed // length) if self.staircase else elapsed / length
         if self.end_value is None:
             return self.init_value * safe_power(self.decay_rate, periods)
         # Past the bound the power may overflow, and its derivative would then be NaN.

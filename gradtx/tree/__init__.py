@@ -11,7 +11,6 @@ from gradtx.tree.arithmetic import (
     conj,
     div,
     full_like,
-    get,
     incremental_update,
     max,
     min,
@@ -37,6 +36,7 @@ from gradtx.tree.reductions import ScaledNorm as ScaledNorm
 from gradtx.tree.reductions import all_finite, global_norm, vdot
 from gradtx.tree.reductions import flatten as flatten
 from gradtx.tree.reductions import scaled_norm as scaled_norm
+from gradtx.tree.search import get
 
 __all__ = [
     "add",

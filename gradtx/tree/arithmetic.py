@@ -121,10 +121,12 @@ def size(tree: PyTree) -> int:
     return builtins.sum(map(jnp.size, jax.tree.leaves(tree)))
 
 
-def sum(tree: PyTree) -> Array:
+def sum(tree: PyTree, associative_reduction: bool = False) -> Array:
     """The sum of all elements. That of floats has at least 32 bits."""
     leaves = map(jnp.asarray, jax.tree.leaves(tree))
     sums = [(widen(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x).sum() for x in leaves]
+    if associative_reduction:
+        return jnp.asarray(jax.tree.reduce_associative(operator.add, sums, identity=0))
     return jnp.asarray(builtins.sum(sums))
 
 
@@ -203,8 +205,3 @@ def periodic_update(
 ) -> PyTree:
     """The new tree if `steps` is a multiple of `update_period`, and else the old one."""
     return where(jnp.mod(steps, update_period) == 0, new_tensors, old_tensors)
-
-
-def get(tree: Any, key: str, default: Any = None) -> Any:
-    """What an optimizer's state stores under this name, or `default` if no one link does."""
-    return getattr(tree, key, default)

@@ -11,6 +11,8 @@ from jax import Array, lax
 from gradtx.numerics import (
     abs_sq,
     cast,
+    computed_if,
+    contract,
     reread,
     safe_divide,
     safe_sqrt,
@@ -40,9 +42,9 @@ def flatten(tree: PyTree, is_leaf: Any = None) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree, is_leaf)
 
 
-def vdot(left: PyTree, right: PyTree) -> Array:
+def vdot(tree_x: PyTree, tree_y: PyTree) -> Array:
     """The real part of the inner product of two trees."""
-    xs, ys = _float_leaves(left), _float_leaves(right)
+    xs, ys = _float_leaves(tree_x), _float_leaves(tree_y)
     chex.assert_trees_all_equal_shapes(xs, ys, exception_type=ValueError)
     return _add_up([_batch_vdot([xs[i] for i in b], [ys[i] for i in b]) for b in _batches(xs)])
 
@@ -108,11 +110,7 @@ def _contract(xs: list[Array], ys: list[Array]) -> Array:
     if len(xs) > 1:
         return _add_up([x * y for x, y in zip(xs, ys, strict=True)]).sum()
     (x,), (y,) = xs, ys
-    # A contraction stores no products, and taking all axes at once gathers no shards.
-    axes = tuple(range(x.ndim))
-    sharding = jax.typeof(x).sharding
-    whole = sharding.update(spec=jax.P()) if any(sharding.spec) else None
-    return lax.dot_general(x, y, ((axes, axes), ((), ())), "highest", out_sharding=whole)
+    return contract(x, y)
 
 
 @jax.jit
@@ -136,15 +134,6 @@ def _rescaled_sum_of_squares(xs: list[Array], scale: Array) -> Array:
     return total + lost
 
 
-@jax.custom_batching.custom_vmap
-def _in_any_lane(flag: Array) -> Array:
-    """`flag`, but one for all lanes of a `vmap`, where a `cond` would else run both branches."""
-    return flag
-
-
-_in_any_lane.def_vmap(lambda _size, _batched, flag: (_in_any_lane(flag.any()), False))
-
-
 @jax.custom_jvp
 def _scaled_norm(leaves: list[Array]) -> ScaledNorm:
     batches = [[leaves[i] for i in batch] for batch in _batches(leaves)]
@@ -161,7 +150,7 @@ def _scaled_norm(leaves: list[Array]) -> ScaledNorm:
         return _add_up([_rescaled_sum_of_squares(xs, scale) for xs in lax.stop_gradient(batches)])
 
     unsafe = too_large | too_small
-    squares = jnp.where(unsafe, lax.cond(_in_any_lane(unsafe), recount, lambda: one), squares)
+    squares = computed_if(unsafe, recount, squares)
     return ScaledNorm(safe_sqrt(squares) / jnp.maximum(scale, 1), jnp.minimum(scale, 1))
 
 

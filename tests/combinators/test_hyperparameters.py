@@ -2,7 +2,7 @@ import jax
 import pytest
 
 import gradtx
-from tests.contract.catalogue import every_transformation
+from tests.contract.catalogue import every_transformation, has_link
 from tests.support import assert_close, draw, draws, train
 
 FALLING = gradtx.linear_schedule(8.0, 0.0, 8)
@@ -11,7 +11,9 @@ FALLING = gradtx.linear_schedule(8.0, 0.0, 8)
 @every_transformation
 def test_every_hyperparameter_can_be_read_and_set_under_its_listed_name(tx):
     listed = gradtx.hyperparameters(tx)
-    assert len(jax.tree.leaves(listed)) == len(jax.tree.leaves(tx))
+    assert len(jax.tree.leaves(listed)) == len(jax.tree.leaves(tx)) - 3 * has_link(
+        tx, "scale_by_muon"
+    )  # ns_coeffs
     for name, value in listed.items():
         assert gradtx.get_hyperparameter(tx, name) == value
         assert gradtx.set_hyperparameter(tx, name, value) == tx

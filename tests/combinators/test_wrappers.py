@@ -84,7 +84,7 @@ def test_privacy_needs_a_key_and_examples():
 @pytest.mark.parametrize(
     "tx",
     [
-        gradtx.mechanize(gradtx.sgd(1.0)),
+        gradtx.mechanize(gradtx.sgd(0.1)),
         gradtx.prodigy(),
         gradtx.schedule_free_sgd(1e-3),
         gradtx.madgrad(1e-4),
@@ -95,7 +95,9 @@ def test_privacy_needs_a_key_and_examples():
 )
 def test_rules_that_subtract_params_lose_nothing_in_16_bits(tx):
     ends = [
-        gradtx.meta.unroll(lambda p, _: p.sum(), tx, jnp.ones(2, dtype), steps=200).params
+        gradtx.meta.unroll(
+            lambda p, _: jnp.sum((p - 0.5) ** 2), tx, jnp.ones(2, dtype), steps=600
+        ).params
         for dtype in (jnp.bfloat16, jnp.float32)
     ]
     assert ends[1][0] < 0.95
@@ -142,3 +144,53 @@ def test_sophia_prints_its_unclipped_share(capsys):
     tx.update(grads, tx.init(grads), grads, obj_fn=jnp.sum)
     jax.effects_barrier()
     assert "0.5 of the elements" in capsys.readouterr().out
+
+
+def test_signs_are_followed_through_compositions():
+    ascending = gradtx.dialects.torch.adam(lr=0.1, maximize=True)
+    assert_close(outputs(gradtx.cautious(ascending), [1.0]), [0.1])
+    assert_close(outputs(gradtx.cautious(gradtx.rprop(0.1)), [1.0] * 2)[1], -0.1)
+    steps = outputs(gradtx.shampoo(0.1, grafting=gradtx.adam(1.0)), [np.ones((1, 1))])
+    assert_close(steps, [np.full((1, 1), -0.1)])
+    with pytest.raises(ValueError, match="flip must be given"):
+        gradtx.graft(optax.scale_by_adam(), gradtx.sgd(0.1))
+    with pytest.raises(ValueError, match="base_optimizer must be a direction"):
+        gradtx.galore(0.1, base_optimizer=gradtx.adam(1.0))
+
+
+@pytest.mark.parametrize("pattern", [[None, 1.0], [1.0, None, None, 1.0]], ids=["late", "early"])
+def test_sam_returns_a_leaf_that_misses_a_gradient(pattern):
+    tx = gradtx.sam(gradtx.sgd(0.1), gradtx.sgd(1.0))
+    assert_close(train(tx, [5.0, 5.0], [[1.0, g] for g in pattern])[0][1], 4.9)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gradtx.mechanize(gradtx.sgd(1.0), s_init=0.01),
+        gradtx.shampoo(0.1, grafting=None),
+        gradtx.galore(0.1),
+    ],
+    ids=lambda tx: tx.name,
+)
+@pytest.mark.parametrize("first", [None, np.zeros((1, 1))], ids=["none", "zero"])
+def test_a_leaf_that_joins_late_takes_a_modest_step_downhill(tx, first):
+    one = np.ones((1, 1))
+    params, _ = train(tx, [5 * one] * 2, [[one, first], [one, one]])
+    assert 4.8 < params[1].item() < 5
+
+
+def test_a_skipped_step_leaves_slow_params_alone():
+    tx = gradtx.MultiSteps(gradtx.lookahead(gradtx.sgd(0.1), 3, 0.5), 2)
+    params = gradtx.LookaheadParams(0.0, 1.0)
+    assert tuple(tx.update(1.0, tx.init(params), params)[0]) == (0, 0)
+
+
+def test_entries_are_found_inside_other_states():
+    state = optax.chain(optax.clip(1.0), gradtx.sgd(0.1, 0.5), gradtx.lbfgs()).init(jnp.ones(2))
+    assert gradtx.tree.get({"opt": state}, "trace") is state[1].trace
+    assert gradtx.tree.get(state, "absent", 7) == 7
+    assert gradtx.tree.get(state, "count", filtering=lambda path, _: path[0].idx == 1) == 0
+    with pytest.raises(KeyError, match="several places"):
+        gradtx.tree.get(state, "count")
+    assert gradtx.value_and_grad_from_state(jnp.sum)(jnp.ones(2), state=state)[0] == 2

@@ -82,10 +82,10 @@ SPECIAL = {
     "apply_every": lambda f: f(2),
     "scale_by_muon": lambda f: gradtx.masked(f(), matrices),
     "reduce_on_plateau": lambda f: f(0.5, patience=1),
-    "mechanize": lambda f: f(gradtx.sgd(0.1), s_init=0.3),
+    "mechanize": lambda f: f(gradtx.sgd(0.1), eps=1e-3, s_init=0.3),
     "dadapt_adamw": lambda f: f(estim_lr0=0.05, weight_decay=0.1),
     "prodigy": lambda f: f(estim_lr0=0.05, weight_decay=0.1),
-    "scale_by_distance_over_gradients": lambda f: f(0.02),
+    "scale_by_distance_over_gradients": lambda f: f(0.02, global_scale=1.5),
     "sophia": lambda f: f(0.1, gamma=50.0, update_interval=2),
     "soap": lambda f: f(0.1, eps=1e-2, relative_eps=0.1, update_every=2),
     "scale_by_soap": lambda f: f(eps=1e-2, relative_eps=0.1, update_every=2, block_size=2),
@@ -104,7 +104,14 @@ OPTIONS = {
     "torch.sgd": [{"momentum": 0.8, "dampening": 0.3, "weight_decay": 0.1, "maximize": True}],
     "torch.rmsprop": [{"centered": True, "momentum": 0.5, "alpha": 0.8}],
     "radam": [{"b2": 0.9, "threshold": 4.5}],
-    "adafactor": [{"learning_rate": 0.1, "min_dim_size_to_factor": 2, "momentum": 0.5}],
+    "adafactor": [
+        {
+            "learning_rate": 0.1,
+            "min_dim_size_to_factor": 2,
+            "momentum": 0.5,
+            "clipping_threshold": 0.7,
+        }
+    ],
     "muon": [{"preconditioning": "aol", "adaptive": True}],
     "lookahead": [{"reset_state": True}],
     "sam": [{"opaque_mode": True}],

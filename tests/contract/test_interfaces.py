@@ -75,3 +75,14 @@ def test_every_leaf_of_a_new_state_owns_its_buffer(tx):
     params = jax.device_put(draw(0))
     pointers = [x.unsafe_buffer_pointer() for x in jax.tree.leaves((params, tx.init(params)))]
     assert len(set(pointers)) == len(pointers)
+
+
+def test_an_explicit_mesh_gives_one_devices_result(tx):
+    params, gradients = draw(0), draws(2)
+    expected = train(tx, params, gradients)[0]
+    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
+        placed = [
+            jax.device_put(tree, {"b": jax.P(), "w": jax.P("x")}) for tree in (params, *gradients)
+        ]
+        result = jax.jit(lambda params, *gradients: train(tx, params, gradients)[0])(*placed)
+    assert_close(result, expected, rtol=1e-4, atol=1e-5)

@@ -12,7 +12,7 @@ from tests.support import assert_close, central_differences, draw, step
 pytestmark = [every_transformation, pytest.mark.usefixtures("x64")]
 
 # The second row of w gets no gradient, and starts at 0 so that weight decay gives it none either.
-ALIVE = np.array([[1.0], [0.0]])
+ALIVE = np.float32([[1], [0]])
 
 
 def inner_loss(params, _):
@@ -45,6 +45,7 @@ def learnable(tx):
         i
         for i, (path, value) in enumerate(zip(paths, values, strict=True))
         if "every_k" not in path and not (value == 0 and path.endswith(edges))
+        if not (value == 1 and path.endswith(".b2"))  # where SM3 turns from an average to a sum
     ]
 
 

@@ -33,7 +33,8 @@ def test_rates(case):
         for value in case["values"]:
             rate, state = tx.update(0.1, state, value=value)
             rates.append(rate)
-        assert_close(np.array(rates), np.array(case["expected"]), rtol=1e-12)
+        # torch ignores a change of less than 1e-8.
+        assert_close(np.array(rates), np.array(case["expected"]), rtol=1e-12, atol=1e-8)
         return
     first = [] if "max_lr" in options else [0.1]
     if factory is lr_scheduler.sequential_lr:

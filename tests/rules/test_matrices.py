@@ -102,7 +102,7 @@ def test_the_roots_derivatives_hold_where_eigenvalues_repeat():
     change = draw(0, float, {"x": (3, 3)})["x"]
 
     def entry(t):
-        matrix = np.diag([2.0, 2.0, 0.0]) + t * (change + change.T)
+        matrix = np.diag([2.0, 2.0, 0.1]) + t * (change + change.T)
         return inverse_fourth_root(matrix, jnp.array(0.5), jnp.array(0.1))[0, 1]
 
     for _ in range(3):
@@ -156,3 +156,13 @@ def test_axes_that_do_not_fit_are_named():
         gradtx.soap(0.1, weight_dimension_numbers=gradtx.DimensionNumbers(0, 2)).init(draw(0))
     with pytest.raises(ValueError, match=r"params\['b'\] does not count as a matrix"):
         gradtx.scale_by_muon().init(draw(0))
+
+
+def test_attention_heads_are_joined():
+    gradients = [g["w"] for g in draws(2, float, {"w": (6, 6)})]
+
+    def heads(g):
+        return {"query": {"kernel": g.reshape(6, 2, 3)}, "out": {"kernel": g.reshape(2, 3, 6)}}
+
+    expected = heads(last_update(gradtx.muon(0.1), gradients))
+    assert_close(last_update(gradtx.muon(0.1), list(map(heads, gradients))), expected, 1e-9)

@@ -114,6 +114,10 @@ def test_can_be_built_from_traced_numbers():
     assert_close(rates, np.array([0.5, 1.0, 0.0]), atol=1e-7)
 
 
+def test_a_staircase_drops_on_time_under_jit():
+    assert jax.jit(lambda n: gradtx.exponential_decay(1.0, 41, 0.5, staircase=True)(n))(41) == 0.5
+
+
 def test_no_warmup_starts_at_the_peak():
     for schedule in (
         gradtx.linear_schedule(0, 1, 0),
