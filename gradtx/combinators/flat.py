@@ -9,6 +9,8 @@ from gradtx.core.module import data
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.numerics import (
+    gathered,
+    sharded_like,
     widen,
 )
 

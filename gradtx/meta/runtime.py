@@ -17,5 +17,5 @@ def require(result: list[Array], found: Array, limit: float, problem: str) -> li
         return np.ones(found.shape, bool)
 
     flag = jax.ShapeDtypeStruct((), bool)
-    passed = jax.pure_callback(check, flag, found, vmap_method="expand_dims")
+    passed = jax.pure_callback(check, flag, found.astype(jnp.float32), vmap_method="expand_dims")
     return [jnp.where(passed, x, jnp.nan) for x in result]

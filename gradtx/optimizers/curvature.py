@@ -42,8 +42,8 @@ def lbfgs(
     ...     value, grad = gradtx.value_and_grad_from_state(loss)(x, state=state)
     ...     step, state = tx.update(grad, state, x, value=value, grad=grad, value_fn=loss)
     ...     x = gradtx.apply_updates(x, step)
-    >>> print(x.round(3))
-    [3. 3.]
+    >>> bool(jnp.allclose(x, 3))
+    True
     """
     rate = descend() if learning_rate is None else scale_by_learning_rate(learning_rate)
     return [scale_by_lbfgs(memory_size, scale_init_precond), rate, linesearch]

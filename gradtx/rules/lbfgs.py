@@ -60,7 +60,7 @@ class scale_by_lbfgs(Rule):
         # The branch also keeps XLA from copying the histories for each of their readers.
         nothing = jnp.zeros_like(vdot(g, g))
         s, y, sy, yy = lax.cond(leaf.seen, remember, lambda: (leaf.s, leaf.y, nothing, nothing))
-        latest = {"params": after(leaf.param, sy), "updates": after(g, sy), "seen": True}
+        latest = {"params": after(leaf.param, sy), "updates": after(g, sy), "seen": leaf.step > 0}
         return latest | {"s": s, "y": y, "last_sy": sy, "last_yy": yy}
 
     def tally(self, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:

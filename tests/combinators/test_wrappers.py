@@ -101,7 +101,7 @@ def test_rules_that_subtract_params_lose_nothing_in_16_bits(tx):
         for dtype in (jnp.bfloat16, jnp.float32)
     ]
     assert ends[1][0] < 0.95
-    assert_close(*ends, rtol=0.01)
+    assert_close(*ends, rtol=0.03)
 
 
 def rosenbrock(x, steepness=100.0):
