@@ -26,7 +26,7 @@ def _training_run(lib, recipe, shapes):
 
 def run(tree, rounds):
     shapes = TREES[tree]
-    if "blocks" not in shapes:
+    if "embedding" not in shapes:
         return
     table = Table(
         f"A whole training step on {TOKENS[0] * TOKENS[1]} tokens: {describe(tree)}",

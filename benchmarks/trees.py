@@ -39,6 +39,16 @@ def resnet50():
 
 TREES = {
     "transformer": transformer(),
+    "matrices": {
+        "blocks": [
+            {
+                name: {"kernel": layer["kernel"]}
+                for name, layer in block.items()
+                if "kernel" in layer
+            }
+            for block in transformer()["blocks"]
+        ]
+    },
     "resnet50": resnet50(),
     "small-leaves": transformer(width=16, layers=40, vocabulary=256),
 }

@@ -1,11 +1,13 @@
 """Functions of stacks of matrices, with derivatives that hold where eigenvalues repeat."""
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.numerics import safe_divide, straight_through
+from gradtx.numerics import after, safe_divide, straight_through
 
 exact_matmul = functools.partial(jnp.matmul, precision="highest")
 
@@ -26,12 +28,31 @@ def _trace(x: Array) -> Array:
     return jnp.trace(x, axis1=-2, axis2=-1)[..., None, None]
 
 
+def decompose(function: Callable[[Array], Any], stack: Array) -> Any:
+    """A decomposition of each matrix in a stack.
+
+    On a CPU, JAX waits for a stack's matrices on the threads that would decompose them. A few
+    stacks at once then hang for ever, so there the matrices go one by one.
+    """
+    if stack.ndim == 2:
+        return function(stack)
+    return lax.platform_dependent(stack, cpu=lambda x: lax.map(function, x), default=function)
+
+
+def in_turn(function: Callable[..., Array], *arguments: Sequence[Array]) -> list[Array]:
+    """`map`, with each call waiting for the last. Under `vmap`, `decompose` relies on that."""
+    results: list[Array] = []
+    for first, *others in zip(*arguments, strict=True):
+        results.append(function(after(first, results[-1].sum()) if results else first, *others))
+    return results
+
+
 def inverse_fourth_root(matrix: Array, eps: Array, relative_eps: Array) -> Array:
     """(A + (eps + relative_eps·tr A)·I)^(−1/4), for positive semidefinite A."""
     ridge = eps + relative_eps * _trace(matrix).real
     matrix = matrix + ridge.astype(matrix.dtype) * identity_like(matrix)
     fixed = lax.stop_gradient(matrix)
-    values, basis = jnp.linalg.eigh(fixed)
+    values, basis = decompose(jnp.linalg.eigh, fixed)
     values = jnp.maximum(values, lax.stop_gradient(ridge)[..., 0]).astype(matrix.dtype)
 
     def from_basis(x: Array) -> Array:
@@ -62,7 +83,7 @@ def _change_of_root(roots: Array, change: Array) -> Array:
 def refined_eigenvectors(matrix: Array, basis: Array, relative_eps: Array) -> Array:
     """One step of orthogonal iteration. The ridge keeps it smooth where the matrix is singular."""
     product = exact_matmul(safe_divide(matrix, _trace(matrix)), basis)
-    return jnp.linalg.qr(product + relative_eps.astype(basis.dtype) * basis)[0]
+    return decompose(jnp.linalg.qr, product + relative_eps.astype(basis.dtype) * basis)[0]
 
 
 def newton_schulz(x: Array, coefficients: Array) -> Array:

@@ -52,3 +52,7 @@ def test_round_to_is_numpys_cast(x):
     x = np.float32(x if abs(x) > 1e-30 else 0)
     for dtype in (np.float16, jnp.bfloat16):
         assert round_to(jnp.asarray(x), dtype) == np.float32(x.astype(dtype))
+
+
+def test_the_norm_of_constant_zeros_on_several_devices():
+    assert not jax.pmap(lambda _: gradtx.global_norm(jnp.zeros(1)))(jnp.zeros(2)).any()

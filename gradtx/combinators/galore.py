@@ -1,5 +1,6 @@
 """An optimizer's state, kept in a few directions of each matrix."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from gradtx.core.matrices import DimensionNumbers, as_matrix_axes
 from gradtx.core.module import data, static
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation, as_transformation
-from gradtx.linalg import adjoint
+from gradtx.linalg import adjoint, decompose
 from gradtx.numerics import (
     computed_if,
     refuse_derivatives,
@@ -117,7 +118,8 @@ def _project(g: Array, projector: Array, due: Array, axes: DimensionNumbers) -> 
     stack, tall = axes.split(widen(g)), _is_tall(axes, g.shape)
 
     def singular_vectors() -> Array:
-        left, _, right = jnp.linalg.svd(refuse_derivatives(stack, _NO_DERIVATIVE), False)
+        svd = functools.partial(jnp.linalg.svd, full_matrices=False)
+        left, _, right = decompose(svd, refuse_derivatives(stack, _NO_DERIVATIVE))
         return (left if tall else adjoint(right))[..., : projector.shape[-1]]
 
     projector = computed_if(due | ~projector[..., 0].any(), singular_vectors, projector)

@@ -64,7 +64,8 @@ def _update(
     def working(leaves: Leaves) -> Leaves:
         return {i: _in_working_type(g, dtypes[i]) for i, g in scope.select(leaves).items()}
 
-    node = tx.advance(working(raw), node, scope)
+    scope = scope.replace(given=working(raw))
+    node = tx.advance(scope.given, node, scope)
     again = raw if tx.inert else {i: _reread(g) for i, g in scope.select(raw).items()}
     steps = tx.emit(working(again), node, scope.replace(final=True))
 

@@ -131,7 +131,8 @@ class Rule(GradientTransformation):
         if self.slots() or self._defines("accumulate"):
             turn = None
             for i, (rule, g, old) in calls.items():
-                slots, handed, turn = one_leaf.accumulate(rule, g, old, turn)
+                waits = self.costly or parts or g is not scope.given.get(i)
+                slots, handed, turn = one_leaf.accumulate(rule, g, old, turn if waits else None)
                 note.handed[i] = note.handed.get(i, {}) | handed
                 new[i] = dataclasses.replace(old, slots=slots, others=old.others | handed)
         if shared and (calls or not self._defines("tally")):

@@ -31,6 +31,8 @@ class Scope:
     leaf_steps: Spread | None = None
     """Step numbers that differ from leaf to leaf."""
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    given: Leaves = dataclasses.field(default_factory=dict)
+    """The gradients as they came in, which lie in memory already."""
     claimed: frozenset[str] = frozenset()
     """The names in `extra` that some link asks for by name."""
     dtypes: Mapping[int, tuple[np.dtype, np.dtype]] = dataclasses.field(default_factory=dict)

@@ -16,7 +16,7 @@ from gradtx.core.matrices import as_matrix_axes
 from gradtx.core.module import FieldError, data, static
 from gradtx.core.rule import Rule
 from gradtx.core.scope import Scope
-from gradtx.linalg import adjoint, newton_schulz
+from gradtx.linalg import adjoint, decompose, newton_schulz
 from gradtx.numerics import (
     norm,
     safe_divide,
@@ -123,7 +123,8 @@ class scale_by_muon(Rule):
             return self.spectral_bound(x.mT).mT
         unit = safe_divide(x, size.astype(x.dtype))  # so that fourth powers cannot overflow
         if self.preconditioning == "spectral":
-            return size * jnp.linalg.norm(unit, 2, (-2, -1), keepdims=True) + self.eps
+            largest = decompose(jnp.linalg.svdvals, unit)[..., :1, None]
+            return size * largest + self.eps
         gram = unit @ adjoint(unit)
         by_row = self.preconditioning == "aol"
         bound = abs(gram).sum(-1, keepdims=True) if by_row else norm(gram, (-2, -1), keepdims=True)

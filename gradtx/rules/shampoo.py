@@ -16,6 +16,7 @@ from gradtx.linalg import (
     adjoint,
     exact_matmul,
     identity_like,
+    in_turn,
     inverse_fourth_root,
     refined_eigenvectors,
 )
@@ -107,7 +108,7 @@ class scale_by_shampoo(_Kronecker):
 
         def roots() -> list[Array]:
             ridge = self.eps, self.relative_eps
-            return [inverse_fourth_root(self.debiased(x), *ridge) for x in (left, right)]
+            return in_turn(lambda x: inverse_fourth_root(self.debiased(x), *ridge), [left, right])
 
         # Roots from before the first gradient that was not 0 would be far too large.
         unset = jnp.trace(leaf.left, axis1=-2, axis2=-1).sum() == 0
@@ -162,10 +163,7 @@ class scale_by_soap(_Kronecker):
         sides = list(map(self.b2.average, (leaf.left, leaf.right), _grams(blocks)))
 
         def refined() -> list[Array]:
-            return [
-                refined_eigenvectors(*pair, self.relative_eps)
-                for pair in zip(sides, bases, strict=True)
-            ]
+            return in_turn(lambda x, q: refined_eigenvectors(x, q, self.relative_eps), sides, bases)
 
         new_bases = lax.cond(leaf.step % self.update_every == 0, refined, lambda: bases)
         names = "left", "right", "left_basis", "right_basis"

@@ -127,7 +127,8 @@ def _rescaled_sum_of_squares(xs: list[Array], scale: Array) -> Array:
         lost = (jnp.maximum(a[0], b[0]) - total) + jnp.minimum(a[0], b[0])
         return total, a[1] + b[1] + lost
 
-    squares = _add_up([abs_sq(_times(x, scale)) for x in xs])
+    # For constant zeros XLA may square the scale first, which gives 0·∞.
+    squares = _add_up([jnp.where(x == 0, 0, abs_sq(_times(x, scale))) for x in xs])
     zero = np.zeros((), squares.dtype)
     operands = squares, jnp.zeros_like(squares)
     total, lost = lax.reduce(operands, (zero, zero), compensated_add, range(squares.ndim))

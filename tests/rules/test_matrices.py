@@ -166,3 +166,14 @@ def test_attention_heads_are_joined():
 
     expected = heads(last_update(gradtx.muon(0.1), gradients))
     assert_close(last_update(gradtx.muon(0.1), list(map(heads, gradients))), expected, 1e-9)
+
+
+@pytest.mark.parametrize("optimizer", [gradtx.shampoo, gradtx.soap, gradtx.galore])
+def test_no_stack_reaches_lapack_whole(optimizer):
+    """Several such calls at once can hang JAX's thread pool."""
+    tx = optimizer(0.1, weight_dimension_numbers=gradtx.DimensionNumbers(1, 2))
+    params = jnp.ones((7, 4, 3))
+    text = jax.jit(tx.update).lower(params, tx.init(params), params).compile().as_text()
+    calls = [line for line in text.splitlines() if 'custom_call_target="lapack' in line]
+    assert calls
+    assert not any("[7," in call for call in calls)
