@@ -12,8 +12,6 @@ from gradtx.numerics import after, safe_divide, straight_through
 exact_matmul = functools.partial(jnp.matmul, precision="highest")
 
 _ORDERS = 3
-# A run of Newton–Schulz steps on the Gram matrix loses digits, so it starts afresh this often.
-_LONGEST_RUN = 3
 
 
 def adjoint(x: Array) -> Array:
@@ -91,8 +89,15 @@ def newton_schulz(x: Array, coefficients: Array) -> Array:
 
     For an oblong X, several steps are taken on its smaller Gram matrix before X itself is touched.
     """
+    if max(x.shape[-2:]) <= 1.5 * min(x.shape[-2:]):
+        return _in_runs(x, coefficients, 1)
+    # A run multiplies rounding errors by 12 a step, and accelerators round their products sooner.
+    long, short = (functools.partial(_in_runs, run=run) for run in (5, 3))
+    return lax.platform_dependent(x, coefficients, cpu=long, default=short)
+
+
+def _in_runs(x: Array, coefficients: Array, run: int) -> Array:
     rows, columns = x.shape[-2:]
-    run = _LONGEST_RUN if max(rows, columns) > 1.5 * min(rows, columns) else 1
     for stop in reversed(range(len(coefficients), 0, -run)):
         gram, factors = adjoint(x) @ x if rows > columns else x @ adjoint(x), list[Array]()
         for a, b, c in coefficients[max(stop - run, 0) : stop]:

@@ -86,3 +86,9 @@ def test_an_explicit_mesh_gives_one_devices_result(tx):
         ]
         result = jax.jit(lambda params, *gradients: train(tx, params, gradients)[0])(*placed)
     assert_close(result, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_lowers_for_gpus_and_tpus(tx):
+    params = draw(0)
+    export = jax.export.export(jax.jit(functools.partial(step, tx)), platforms=["cuda", "tpu"])
+    assert "stablehlo" in export(params, tx.init(params), params).mlir_module()

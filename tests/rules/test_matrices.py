@@ -177,3 +177,15 @@ def test_no_stack_reaches_lapack_whole(optimizer):
     calls = [line for line in text.splitlines() if 'custom_call_target="lapack' in line]
     assert calls
     assert not any("[7," in call for call in calls)
+
+
+@pytest.mark.parametrize(
+    "spectrum", [np.arange(1, 65) ** -1.5, np.eye(64)[0]], ids=["falling", "rank 1"]
+)
+def test_muon_in_float32_is_close_to_the_plain_iteration_in_float64(spectrum):
+    left, _, right = np.linalg.svd(draw(0, float, {"w": (64, 256)})["w"], full_matrices=False)
+    x = gradient = left * spectrum @ right / np.linalg.norm(spectrum)
+    for _ in range(5):
+        x = 3.4445 * x + (-4.775 * x @ x.T + 2.0315 * x @ x.T @ x @ x.T) @ x
+    (ours,) = outputs(gradtx.scale_by_muon(), [gradient.astype(np.float32)])
+    assert np.linalg.norm(ours - x) < 2e-3 * np.linalg.norm(x)
