@@ -77,6 +77,7 @@ def test_every_leaf_of_a_new_state_owns_its_buffer(tx):
     assert len(set(pointers)) == len(pointers)
 
 
+@pytest.mark.exhaustive
 def test_an_explicit_mesh_gives_one_devices_result(tx):
     params, gradients = draw(0), draws(2)
     expected = train(tx, params, gradients)[0]
@@ -88,6 +89,7 @@ def test_an_explicit_mesh_gives_one_devices_result(tx):
     assert_close(result, expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_lowers_for_gpus_and_tpus(tx):
     params = draw(0)
     export = jax.export.export(jax.jit(functools.partial(step, tx)), platforms=["cuda", "tpu"])

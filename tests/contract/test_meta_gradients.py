@@ -79,6 +79,7 @@ def test_first_and_second_derivatives_match_central_differences(tx):
     assert_close(curvature, bend, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_float32_derivatives_are_finite(tx):
     if not has_link(tx, "scale_by_galore", "scale_by_zoom_linesearch"):
         with jax.enable_x64(False):
