@@ -72,7 +72,7 @@ def sophia(
     it prints the share of unclipped elements, every `print_win_rate_every_n_steps`.
     """
     curvature = periodic_average(hessian_diagonal_fn, ema(b2, debias=False), update_interval)
-    printing = (print_win_rate_every_n_steps or 1) if verbose else 0
+    printing = print_win_rate_every_n_steps if verbose else 0
     scaling = scale_by_sophia(b1, eps, gamma, curvature, clip_threshold, mu_dtype, printing)
     return [
         scaling,

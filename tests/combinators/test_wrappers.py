@@ -139,7 +139,7 @@ def test_a_search_that_finds_only_nans_stands_still_and_says_so(search, capsys):
 
 
 def test_sophia_prints_its_unclipped_share(capsys):
-    tx = gradtx.sophia(0.1, verbose=True)
+    tx = gradtx.sophia(0.1, verbose=True, print_win_rate_every_n_steps=1)
     grads = jnp.array([0.0, 1.0])
     tx.update(grads, tx.init(grads), grads, obj_fn=jnp.sum)
     jax.effects_barrier()

@@ -20,6 +20,7 @@ NEED_TEMPORARIES = [
     *("scale_by_sm3", "scale_by_factored_rms", "hutchinson_estimator_diag_hessian"),
     *("cautious", "graft", "lookahead", "mechanize"),
     *("lamb", "polyak_sgd"),
+    *("prodigy", "schedule_free"),  # with JAX 0.12
 ]
 IN_PLACE = {k: tx for k, tx in TRANSFORMATIONS.items() if not has_link(tx, *NEED_TEMPORARIES)}
 CASES = IN_PLACE | {name: recipe.build(gradtx) for name, recipe in RECIPES.items()}

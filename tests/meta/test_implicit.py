@@ -121,7 +121,7 @@ def test_a_point_that_only_looks_like_a_minimum_is_refused(curvatures, point):
     def found(target):
         return meta.at_minimum(lambda p: np.array(curvatures) @ (p - target) ** 2, np.array(point))
 
-    with pytest.raises(FAILURE, match="needs a minimum"):
+    with pytest.raises(FAILURE, match=r"needs a minimum|not positive definite"):
         jax.block_until_ready(jax.jacrev(found)(1.0))
 
 
