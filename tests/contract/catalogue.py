@@ -79,6 +79,8 @@ SPECIAL = {
     "add_decayed_weights": lambda f: f(0.2),
     "scale_by_learning_rate": lambda f: f(0.1),
     "adadelta": lambda f: f(1.0, weight_decay=0.2),
+    # The first direction's root mean square is 1, so the default threshold is a corner.
+    "adafactor": lambda f: f(clipping_threshold=0.7),
     "apply_every": lambda f: f(2),
     "scale_by_muon": lambda f: gradtx.masked(f(), matrices),
     "reduce_on_plateau": lambda f: f(0.5, patience=1),
