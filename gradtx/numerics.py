@@ -1,7 +1,7 @@
 """Elementwise arithmetic that stays finite, and keeps its derivatives, at the edges."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -26,6 +26,11 @@ def working_dtype(dtype: DTypeLike) -> np.dtype:
 def real_dtype(dtype: DTypeLike) -> np.dtype:
     """The type of a real or complex number's parts."""
     return jnp.finfo(dtype).dtype
+
+
+def widest_real_dtype(arrays: Iterable[Array]) -> np.dtype:
+    """The type of a real number that is computed from all these arrays."""
+    return np.result_type(np.float32, *(real_dtype(working_dtype(x.dtype)) for x in arrays))
 
 
 def cast(x: Any, dtype: DTypeLike) -> Array:

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from gradtx.core.hyper import Hyper, Schedule, hyper, is_setting, value_at
@@ -15,7 +14,7 @@ from gradtx.core.link import Node, Role
 from gradtx.core.module import data, static
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation, as_transformation
-from gradtx.numerics import cast, real_dtype, safe_divide, widen, working_dtype
+from gradtx.numerics import cast, safe_divide, widen, widest_real_dtype, working_dtype
 from gradtx.rules.adaption import adapted_rate
 from gradtx.rules.scaling import ASCENT_HINT
 
@@ -86,7 +85,7 @@ class adapt_learning_rate(GradientTransformation):
         zeros = {i: fill_like(p, 0, working_dtype(p.dtype)) for i, p in params.items()}
         rates = {}
         for key, group in self._groups(zeros).items():
-            dtype = np.result_type(np.float32, *(real_dtype(z.dtype) for z in group.values()))
+            dtype = widest_real_dtype(group.values())
             rates[key] = cast(
                 scope.scalar(self._setting("learning_rate", key, scope), "learning_rate"), dtype
             )

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from gradtx import tree as trees
@@ -21,11 +20,10 @@ from gradtx.core.state import State, find
 from gradtx.core.transformation import GradientTransformation
 from gradtx.numerics import (
     cast,
-    real_dtype,
     safe_power,
     straight_through,
     widen,
-    working_dtype,
+    widest_real_dtype,
 )
 from gradtx.tree import PyTree, vdot
 
@@ -39,7 +37,7 @@ class Line:
         scope.require_params(owner)
         self.params, self.scope = dict(scope.params or {}), scope
         self.direction = {i: widen(d) for i, d in direction.items()}
-        self.dtype = _value_dtype(self.params)
+        self.dtype = widest_real_dtype(self.params.values())
         if getattr(scope.extra["value"], "shape", None) != ():
             raise scope.error("value must be the loss, a single number.")
         self.value = cast(scope.extra["value"], self.dtype)
@@ -67,12 +65,6 @@ class Line:
         return cast(
             vdot(trees.conj({i: grad[i] for i in self.direction}), self.direction), self.dtype
         )
-
-
-def _value_dtype(params: Leaves) -> np.dtype:
-    return np.result_type(
-        np.float32, *(real_dtype(working_dtype(p.dtype)) for p in params.values())
-    )
 
 
 class LineSearch(GradientTransformation):
@@ -103,7 +95,7 @@ class LineSearch(GradientTransformation):
 
     def start(self, scope: Scope) -> Any:
         params = dict(scope.params or {})
-        unknown = jnp.full((), jnp.inf, _value_dtype(params))
+        unknown = jnp.full((), jnp.inf, widest_real_dtype(params.values()))
         grad = scope.layout.build({i: fill_like(p, 0, p.dtype) for i, p in params.items()})
         return {
             "learning_rate": jnp.ones_like(unknown),

@@ -17,7 +17,7 @@ from gradtx.core.leaves import check_stored, is_float
 from gradtx.core.link import Link, Node
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation
-from gradtx.numerics import cast, increment, real_dtype, working_dtype
+from gradtx.numerics import cast, increment, widest_real_dtype
 
 
 class _Note(NamedTuple):
@@ -113,7 +113,7 @@ class Rule(GradientTransformation):
         own = {k: scope.layout.build({i: slots[i][k] for i in slots}) for k in self.slots()}
         if not self._defines("shared"):
             return own
-        dtype = _widest(params)
+        dtype = widest_real_dtype(params.values())
         first = {k: jnp.asarray(x) for k, x in self._bind_whole(scope, dtype).shared().items()}
         return own | {k: cast(x, dtype if is_float(x) else x.dtype) for k, x in first.items()}
 
@@ -137,7 +137,7 @@ class Rule(GradientTransformation):
                 new[i] = dataclasses.replace(old, slots=slots, others=old.others | handed)
         if shared and (calls or not self._defines("tally")):
             terms = [one_leaf.tally(*calls[i], new[i]) for i in calls if self._defines("tally")]
-            shared = self._concluded(terms, shared, note, _widest(grads), scope)
+            shared = self._concluded(terms, shared, note, widest_real_dtype(grads.values()), scope)
         own = {
             k: view.replace({i: x for i in new if (x := new[i].slots[k]) is not None})
             for k, view in views.items()
@@ -215,9 +215,3 @@ class Rule(GradientTransformation):
             }
             others = shared | handed.get(i, {}) | {k: output[i] for k, output in outputs.items()}
             yield i, (rule, g, Leaf(slots, others, params.get(i), summary, extra, steps[i]))
-
-
-def _widest(leaves: Leaves) -> np.dtype:
-    return np.result_type(
-        np.float32, *(real_dtype(working_dtype(x.dtype)) for x in leaves.values())
-    )

@@ -35,14 +35,14 @@ class State(NamedTuple):
         return found[0]
 
 
+def _is_state(node: Any) -> bool:
+    is_restored = isinstance(node, Mapping) and node.keys() == set(State._fields)
+    return is_restored or isinstance(node, State)
+
+
 def find(tree: Any, name: str) -> list[Any]:
     """Every entry or slot of this name in a state, which may be restored or lie inside optax's."""
-
-    def is_state(node: Any) -> bool:
-        is_restored = isinstance(node, Mapping) and node.keys() == set(State._fields)
-        return is_restored or isinstance(node, State)
-
-    states = filter(is_state, jax.tree.leaves(tree, is_state))
+    states = filter(_is_state, jax.tree.leaves(tree, _is_state))
     return [x for state in states for x in _search(as_state(state, name).links, name)]
 
 
@@ -60,7 +60,7 @@ def as_state(state: Any, owner: str) -> State:
     """Also takes the plain dict that a checkpoint restored without a target holds."""
     if isinstance(state, State):
         return state
-    if isinstance(state, Mapping) and state.keys() == set(State._fields):
+    if _is_state(state):
         return State(**{field: state[field] for field in State._fields})
     raise TypeError(
         f"{owner}: the state must come from init(params), got a {type(state).__name__}. "

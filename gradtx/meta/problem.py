@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.interpreters import ad
 
 from gradtx.core.apply import apply_updates
 from gradtx.core.layout import Layout
 from gradtx.core.reach import unread
 from gradtx.meta.inner import InnerOptimizer
 from gradtx.meta.inputs import as_loss, count_steps, is_trainable, strongly_typed
-from gradtx.meta.step import Arrays, Carry, Reading, Report, Step
+from gradtx.meta.step import Arrays, Carry, Reading, Report, Step, blank_reading
 from gradtx.meta.traced import Traced, on_mesh, trace
 from gradtx.rules.scaling import conjugate
 from gradtx.tree import PyTree, flatten
@@ -163,7 +162,7 @@ class Problem:
         return self._settled(widened)
 
     def _traced(self, loss: Traced, tx: Any, carry: Carry) -> Step:
-        reading = Reading(carry.params, ad.zeros_like_aval(loss.result_types[0]), carry.model_state)
+        reading = blank_reading(loss, carry)
         update = trace(lambda *args: self._update(tx, *args), carry, reading, self.batch)
         optimizer = InnerOptimizer(tx, self.name)
         return Step(loss, update, optimizer.takes("value"), optimizer.skips_nans)

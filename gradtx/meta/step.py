@@ -32,6 +32,11 @@ class Reading(NamedTuple):
     model_state: Arrays
 
 
+def blank_reading(loss: Traced, carry: Carry) -> Reading:
+    """Arrays in the types of a reading."""
+    return Reading(carry.params, zeros_like_aval(loss.result_types[0]), carry.model_state)
+
+
 class Report(NamedTuple):
     """What a step tells the user."""
 

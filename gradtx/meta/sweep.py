@@ -9,7 +9,7 @@ from jax.interpreters import ad, partial_eval
 from gradtx.meta.partial import add, fill, only, pull, zeros
 from gradtx.meta.plan import Footprint, Plan, count_slots, make_plan
 from gradtx.meta.pullback import with_pullback
-from gradtx.meta.step import Arrays, Carry, Reading, Report, Step
+from gradtx.meta.step import Arrays, Carry, Reading, Report, Step, blank_reading
 from gradtx.meta.traced import new_result_bytes, size_in_bytes
 from gradtx.tree import PyTree
 
@@ -87,16 +87,12 @@ def _footprint(run: Run, wanted: Run | None) -> Footprint:
 
         return jax.vjp(loss, run.start.params, only(given, extras))[1]
 
-    checkpoint = size_in_bytes((run.start, _blank_reading(run.step, run.start)))
+    checkpoint = size_in_bytes((run.start, blank_reading(run.step.loss, run.start)))
     activations = new_result_bytes(backward_pass, run)
     working = 3 * checkpoint + 4 * activations + run.step.loss.passing_bytes
     return Footprint(
         checkpoint, activations, working + 3 * size_in_bytes(only(run.step, extras[0]))
     )
-
-
-def _blank_reading(step: Step, carry: Carry) -> Reading:
-    return Reading(carry.params, ad.zeros_like_aval(step.loss.result_types[0]), carry.model_state)
 
 
 def _at(tree: PyTree, index: Array) -> PyTree:
@@ -116,7 +112,7 @@ def _first_pass(run: Run, plan: Plan, slots: int) -> tuple[tuple[Carry, Report],
         stack = _store(stack, slot, (carry, reading))
         return (run.step.update(carry, reading, batch), stack), report
 
-    blank = run.start, _blank_reading(run.step, run.start)
+    blank = run.start, blank_reading(run.step.loss, run.start)
     stack = jax.tree.map(lambda x: lax.broadcast(x, (slots,)), blank)
     (carry, stack), reports = lax.scan(advance, (run.start, stack), (plan.first_pass, run.batches))
     return (carry, reports), stack

@@ -47,10 +47,6 @@ def _as_coefficients(value: Any) -> Any:
     return tuple(map(_as_coefficients if np.ndim(value) == 2 else as_number, value))
 
 
-def as_muon_axes(value: Any) -> Any:
-    return as_matrix_axes(value, guess="named")
-
-
 class scale_by_muon(Rule):
     """Muon's direction (Jordan et al., 2024): momentum, with its singular values brought near 1.
 
