@@ -25,11 +25,14 @@ from gradtx.combinators.lookahead import lookahead
 from gradtx.combinators.mechanic import mechanize
 from gradtx.combinators.monitoring import measure_with_ema, monitor, snapshot
 from gradtx.combinators.partition import freeze, masked, partition, selective_transform
+from gradtx.combinators.quantize import quantize_state
 from gradtx.combinators.sam import sam
 from gradtx.combinators.schedule_free import schedule_free, schedule_free_eval_params
+from gradtx.combinators.sharding import across_shards, shard_state
 from gradtx.combinators.sophia import hutchinson_estimator_diag_hessian
 from gradtx.combinators.zoom import scale_by_zoom_linesearch
 from gradtx.core.apply import apply_updates
+from gradtx.core.convert import convert_state
 from gradtx.core.hyper import Decay, Hyper, Schedule, decay_rate, hyper, number
 from gradtx.core.labels import by_path
 from gradtx.core.leaf import Leaf, Slot
@@ -130,6 +133,7 @@ from gradtx.schedules import (
     warmup_stable_decay_schedule,
 )
 from gradtx.tree import PyTree, global_norm, incremental_update, periodic_update
+from gradtx.tree.sparse import SparseRows
 
 # The names that programs written for optax use in their annotations.
 GradientTransformationExtraArgs = GradientTransformation
@@ -156,8 +160,10 @@ __all__ = [
     "ScalarOrSchedule",
     "Schedule",
     "Slot",
+    "SparseRows",
     "State",
     "Updates",
+    "across_shards",
     "adabelief",
     "adadelta",
     "adafactor",
@@ -189,6 +195,7 @@ __all__ = [
     "conditionally_transform",
     "conjugate",
     "constant_schedule",
+    "convert_state",
     "cosine_decay_schedule",
     "cosine_onecycle_schedule",
     "count_per_leaf",
@@ -250,6 +257,7 @@ __all__ = [
     "polynomial_schedule",
     "prodigy",
     "projections",
+    "quantize_state",
     "radam",
     "reduce_on_plateau",
     "rmsprop",
@@ -302,6 +310,7 @@ __all__ = [
     "sgd",
     "sgdr_schedule",
     "shampoo",
+    "shard_state",
     "sign_sgd",
     "signum",
     "skip_large_updates",

@@ -138,8 +138,8 @@ class MultiSteps(GradientTransformation):
     def _should_skip(self, grads: Leaves, scope: Scope) -> tuple[Array, Any]:
         if self.should_skip_update_fn is None:
             return jnp.asarray(False), None
-        params = None if scope.params is None else scope.layout.build(scope.select(scope.params))
-        skip, info = self.should_skip_update_fn(scope.tree(grads), scope.count, params)
+        ask = self.should_skip_update_fn
+        skip, info = scope.on_trees(self.name, lambda g, p: ask(g, scope.count, p), grads)
         message = "MultiSteps: should_skip_update_fn must return one bool first."
         chex.assert_rank(skip, 0, custom_message=message, exception_type=ValueError)
         return jnp.asarray(skip, bool), info

@@ -1,5 +1,6 @@
 """A learning rate that tunes itself during the run."""
 
+import functools
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
@@ -107,7 +108,8 @@ class adapt_learning_rate(GradientTransformation):
             rate = _rebased(rates[key], bases[key], setting, scope.count)
             alpha = scope.scalar(self._setting("lr_alpha", key, scope), "lr_alpha")
             # The step went along −d. The sign is put on α, which spares a pass over d.
-            new_rates[key] = rate = _adapt(rate, group, old, -alpha, self.normalized)
+            adapt = functools.partial(_adapt, rate, alpha=-alpha, normalized=self.normalized)
+            new_rates[key] = rate = scope.on_whole_leaves(self.name, adapt, group, old)
             # Reading the new rate makes XLA finish with the old direction before overwriting it.
             new_previous |= {
                 i: jnp.where(rate < 0, 0, directions[i]).astype(previous[i].dtype) for i in group
@@ -148,7 +150,7 @@ def _rebased(rate: Array, base: Array, setting: Hyper, count: Array) -> Array:
     return jnp.where((base == 0) | (base != now), now, rate)
 
 
-@jax.jit(static_argnums=4)
+@jax.jit(static_argnames="normalized")
 def _adapt(rate: Array, grads: Leaves, old: Leaves, alpha: Array, normalized: bool) -> Array:
     new = adapted_rate(rate, grads, old, alpha, normalized).astype(rate.dtype)
     halved = jnp.where(rate / 2 > jnp.finfo(rate.dtype).tiny, rate / 2, rate)

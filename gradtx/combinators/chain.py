@@ -23,6 +23,8 @@ class Chain(GradientTransformation):
     aliases: tuple[tuple[str, str], ...] = static(())
     """Pairs of a `link.field` and the name that this optimizer has for it."""
 
+    takes_rows = True
+
     @property
     def name(self) -> str:
         return self.title

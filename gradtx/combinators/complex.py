@@ -5,6 +5,7 @@ from jax import lax
 
 from gradtx.core.link import Node
 from gradtx.core.module import data
+from gradtx.core.parts import NeedsDense
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation, as_transformation
 
@@ -17,10 +18,14 @@ class split_real_and_imaginary(GradientTransformation):
 
     inner: GradientTransformation = data(convert=as_transformation)
 
+    takes_rows = True
+
     def scopes(self, scope: Scope) -> list[Scope]:
         return [scope if scope.params is None else scope.replace(params=_split(scope.params))]
 
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+        if sparse := [i for i in scope.rows if i in grads and jnp.iscomplexobj(grads[i])]:
+            raise NeedsDense(sparse)
         return Node(None, (self.inner.advance(_split(grads), node.parts[0], *self.scopes(scope)),))
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:

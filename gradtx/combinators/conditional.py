@@ -29,6 +29,8 @@ class conditionally_mask(GradientTransformation):
     should_transform_fn: Callable[..., Array] = static()
     forward_extra_args: bool = static(False)
 
+    takes_rows = True
+
     def takes(self, keyword: str) -> bool:
         return self.forward_extra_args
 

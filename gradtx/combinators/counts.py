@@ -22,6 +22,8 @@ class count_per_leaf(GradientTransformation):
 
     inner: GradientTransformation = data(convert=as_transformation)
 
+    takes_rows = True
+
     @property
     def stateful(self) -> bool:
         return True
@@ -51,6 +53,8 @@ class Counted(GradientTransformation):
     inner: GradientTransformation = data(convert=as_transformation)
     period: int | None = static(None)
     """The number of updates after which it is restarted."""
+
+    takes_rows = True
 
     @property
     def stateful(self) -> bool:

@@ -31,9 +31,14 @@ class flatten(GradientTransformation):
         params = None if scope.params is None else _joined(scope.select(scope.params))
         members = frozenset([0] if scope.members else [])
         layout = Layout(params[0] if params else 0.0)
-        return [Scope(scope.name, layout, members, params, scope.count, extra=scope.extra)]
+        return [
+            Scope(
+                scope.name, layout, members, params, scope.count, extra=scope.extra, bits=scope.bits
+            )
+        ]
 
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+        scope.refuse_shards(self.name, grads)
         (flat,) = self.scopes(scope)
         inner = self.inner.advance(_joined(grads), node.parts[0], flat)
         return Node(None, (inner,))

@@ -29,7 +29,7 @@ class stateless(GradientTransformation):
         return True
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        result = self.f(scope.tree(grads), scope.only(grads).own_params())
+        result = scope.only(grads).on_trees(self.name, self.f, grads)
         return scope.leaves(result, grads, f"the result of {self.name}")
 
 
@@ -41,11 +41,17 @@ class stateless_with_tree_map(GradientTransformation):
     role: ClassVar[Role] = Role.UNKNOWN
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+        def call(grad: Leaves, param: Leaves) -> Leaves:
+            return {i: self.f(*jax.tree.map(widen, (g, param.get(i)))) for i, g in grad.items()}
+
         params = scope.params or {}
-        return {i: self.f(*jax.tree.map(widen, (g, params.get(i)))) for i, g in grads.items()}
+        each = [({i: g}, {i: params.get(i)}) for i, g in grads.items()]
+        return dict(scope.on_whole_leaves(self.name, call, *pair).popitem() for pair in each)
 
 
 class _IgnoredArguments(GradientTransformation):
+    takes_rows = True
+
     def takes(self, keyword: str) -> bool:
         return True
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core.hyper import Hyper, hyper, whole
-from gradtx.core.leaves import check_stored
+from gradtx.core.leaves import check_stored, fill_like
 from gradtx.core.link import Node
 from gradtx.core.matrices import DimensionNumbers, as_matrix_axes
 from gradtx.core.module import data, static
@@ -17,11 +17,13 @@ from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.linalg import adjoint, decompose
 from gradtx.numerics import (
     computed_if,
+    gathered,
     refuse_derivatives,
     sharded_like,
     widen,
     working_dtype,
 )
+from gradtx.numerics.shards import spread_like
 from gradtx.rules.adam import scale_by_adam
 
 _NO_DERIVATIVE = (
@@ -61,6 +63,8 @@ class scale_by_galore(GradientTransformation):
     def stateful(self) -> bool:
         return True
 
+    has_odd_slots = True
+
     def _axes(self, scope: Scope) -> dict[int, Any]:
         labels = scope.labels(self.weight_dimension_numbers, "weight_dimension_numbers")
         return {i: axes for i, axes in labels.items() if axes}
@@ -81,17 +85,19 @@ class scale_by_galore(GradientTransformation):
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
         view, due = scope.stored(node.own["projector"]), scope.count % self.update_proj_gap == 0
         axes, inner = self._axes(scope), scope.replace(params=None)
+        scope.refuse_shards(self.name, axes.keys() & grads.keys())
         projectors, small = {}, dict(grads)
         for i in axes.keys() & grads.keys():
             stored = check_stored(
                 view[i], _blank.eval_shape(grads[i], axes[i], self.rank)[0], i, scope
             )
-            projectors[i], small[i] = _project(grads[i], stored, due, axes[i])
+            projectors[i], small[i] = _project(grads[i], gathered(stored), due, axes[i])
         part = self.base_optimizer.advance(small, node.parts[0], inner)
         updates = self.base_optimizer.emit(small, part, inner)
         scales = scope.per_leaf(self.scale, "scale", {i: grads[i] for i in projectors})
         for i in projectors.keys() & updates.keys():
             updates[i] = _restore(updates[i], projectors[i], scales[i], axes[i], grads[i].shape)
+        projectors = {i: sharded_like(x, view[i]) for i, x in projectors.items()}
         return Node({"projector": view.replace(projectors)}, (part,), updates)
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
@@ -106,11 +112,12 @@ def _is_tall(axes: DimensionNumbers, shape: tuple[int, ...]) -> bool:
 @jax.jit(static_argnums=(1, 2))
 def _blank(param: Array, axes: DimensionNumbers, rank: int) -> tuple[Array, Array]:
     """Zeros in the shapes of a projector and of a projected leaf."""
-    count, *sides = axes.sizes(param.shape)
-    rank, dtype = min(rank, *sides), working_dtype(param.dtype)
-    small = (rank, min(sides)) if _is_tall(axes, param.shape) else (min(sides), rank)
-    stack = (count,) * (count > 1)
-    return jnp.zeros((*stack, max(sides), rank), dtype), jnp.zeros((*stack, *small), dtype)
+    stack, dtype = axes.split(param), working_dtype(param.dtype)
+    rank = min(rank, *stack.shape[-2:])
+    rows, columns = stack[..., :rank, :], stack[..., :rank]
+    pair = (columns, rows) if _is_tall(axes, param.shape) else (rows.mT, columns)
+    projector, small = (spread_like(fill_like(x, 0, dtype), param) for x in pair)
+    return projector, small
 
 
 @jax.jit(static_argnums=3)
@@ -130,6 +137,6 @@ def _project(g: Array, projector: Array, due: Array, axes: DimensionNumbers) -> 
 def _restore(
     small: Array, projector: Array, scale: Array, axes: DimensionNumbers, shape: tuple[int, ...]
 ) -> Array:
-    small = small * scale.astype(small.dtype)
+    small = gathered(small) * scale.astype(small.dtype)
     stack = projector @ small if _is_tall(axes, shape) else small @ adjoint(projector)
     return axes.join(stack, shape)

@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from gradtx.core.layout import Layout
 from gradtx.core.link import Link, Node, first_node
 from gradtx.core.scope import Leaves, Scope
+from gradtx.numerics import sharded_like
 
 
 def advance_if(go: Array, inner: Link, grads: Leaves, node: Node, scope: Scope) -> Node:
@@ -30,11 +31,14 @@ def emit_if(go: Array, inner: Link, grads: Leaves, node: Node, scope: Scope) -> 
 def restart_if(go: Array, inner: Link, node: Node, scope: Scope) -> Node:
     """`inner`'s first state if `go`, and else its present one."""
 
+    def pick(first: Array, now: Array) -> Array:
+        return jnp.where(go, sharded_like(first, now), now)
+
     def choose(first: Node, now: Node) -> Node:
         layout = Layout(now.own)
         fresh = layout.view(first.own, f"{scope.name}: a new state")
         own = {
-            i: x if x is None or fresh[i] is None else jnp.where(go, fresh[i], x)
+            i: x if x is None or fresh[i] is None else jax.tree.map(pick, fresh[i], x)
             for i, x in enumerate(layout.leaves)
         }
         return Node(layout.build(own), tuple(map(choose, first.parts, now.parts)))

@@ -14,6 +14,8 @@ from gradtx.numerics import (
     norm,
     safe_divide,
     sign,
+    total,
+    whole_size,
 )
 
 
@@ -84,7 +86,7 @@ class cautious(Rule):
         return agreement < 0 if self.makes_steps else agreement > 0
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        return {"share": self.agrees(g, leaf).sum(dtype=self.eps.dtype) / max(g.size, 1)}
+        return {"share": total(self.agrees(g, leaf).astype(self.eps.dtype)) / max(whole_size(g), 1)}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         boost = safe_divide(1, jnp.maximum(leaf.share, self.eps))

@@ -14,7 +14,9 @@ from gradtx.core.module import data
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.numerics import increment
+from gradtx.numerics.shards import spanned_axes
 from gradtx.tree import PyTree, all_finite, global_norm
+from gradtx.tree.reductions import add_leaves
 
 
 class apply_if_finite(GradientTransformation):
@@ -33,6 +35,8 @@ class apply_if_finite(GradientTransformation):
     inner: GradientTransformation = data(convert=as_transformation)
     max_consecutive_errors: Hyper = hyper(at_least=0, infinite=True)
 
+    takes_rows = True
+
     @property
     def stateful(self) -> bool:
         return True
@@ -49,7 +53,7 @@ class apply_if_finite(GradientTransformation):
         return counts | {"last_finite": jnp.asarray(True)}
 
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        finite, applied = all_finite(grads), node.own["applied"]
+        finite, applied = scope.on_whole_leaves(self.name, all_finite, grads), node.own["applied"]
         in_a_row = jnp.where(finite, 0, increment(node.own["notfinite_count"]))
         scope = scope.replace(count=applied)
         limit = scope.scalar(self.max_consecutive_errors, "max_consecutive_errors")
@@ -74,8 +78,12 @@ def skip_not_finite(
 ) -> tuple[Array, dict[str, Array]]:
     """For `MultiSteps`: leaves a gradient that holds a NaN or an infinity out of the window."""
     leaves, skip = jax.tree.leaves(updates), ~all_finite(updates)
-    none = jnp.zeros((), jnp.int32)
-    bad = jax.lax.cond(skip, lambda: sum(map(_count_not_finite, leaves), none), lambda: none)
+    axes = spanned_axes(leaves)
+
+    def count() -> Array:
+        return add_leaves(list(map(_count_not_finite, leaves)), axes).astype(jnp.int32)
+
+    bad = jax.lax.cond(skip, count, lambda: jnp.zeros_like(skip, jnp.int32))
     return skip, {"should_skip": skip, "num_not_finite": bad}
 
 

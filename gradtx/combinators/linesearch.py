@@ -35,7 +35,7 @@ class Line:
 
     def __init__(self, owner: str, direction: Leaves, scope: Scope) -> None:
         scope.require_params(owner)
-        self.params, self.scope = dict(scope.params or {}), scope
+        self.owner, self.params, self.scope = owner, dict(scope.params or {}), scope
         self.direction = {i: widen(d) for i, d in direction.items()}
         self.dtype = widest_real_dtype(self.params.values())
         if getattr(scope.extra["value"], "shape", None) != ():
@@ -62,9 +62,8 @@ class Line:
         return {i: cast(x, self.grad[i].dtype) for i, x in (self.params | moved).items()}
 
     def slope(self, grad: Leaves) -> Array:
-        return cast(
-            vdot(trees.conj({i: grad[i] for i in self.direction}), self.direction), self.dtype
-        )
+        along = trees.conj({i: grad[i] for i in self.direction})
+        return cast(self.scope.on_whole_leaves(self.owner, vdot, along, self.direction), self.dtype)
 
 
 class LineSearch(GradientTransformation):

@@ -1,6 +1,7 @@
 """Links that record something about their input, and pass it on."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -40,6 +41,7 @@ class monitor(GradientTransformation):
     measures: Any = static(convert=_as_measures)
 
     entry: ClassVar[str] = "measurements"
+    takes_rows = True
 
     @property
     def stateful(self) -> bool:
@@ -50,19 +52,22 @@ class monitor(GradientTransformation):
         return True
 
     def start(self, scope: Scope) -> Any:
-        params = scope.own_params()
-        states = {name: x.init(params) for name, x in self.measures if not callable(x)}
-        values = self._measured(params, states, params)[self.entry]
-        return {self.entry: trees.zeros_like(values), "measure_states": states}
+        def first(updates: PyTree, params: PyTree) -> dict[str, Any]:
+            states = {name: x.init(params) for name, x in self.measures if not callable(x)}
+            values = self._measured(states, updates, params)[self.entry]
+            return {self.entry: trees.zeros_like(values), "measure_states": states}
+
+        return scope.on_trees(self.name, first, scope.require_params(self.name))
 
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        states = node.own["measure_states"]
-        return Node(self._measured(scope.tree(grads), states, scope.own_params()))
+        measure = functools.partial(self._measured, node.own["measure_states"])
+        whole = {i: rows.dense(grads[i]) for i, rows in scope.rows.items() if i in grads}
+        return Node(scope.on_trees(self.name, measure, grads | whole))
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
         return grads
 
-    def _measured(self, updates: PyTree, states: dict[str, Any], params: PyTree) -> dict[str, Any]:
+    def _measured(self, states: dict[str, Any], updates: PyTree, params: PyTree) -> dict[str, Any]:
         values, states = {}, dict(states)
         for name, measure in self.measures:
             if callable(measure):

@@ -19,6 +19,8 @@ class _Router(GradientTransformation):
     _: KW_ONLY
     mask_compatible_extra_args: bool = static(False)
 
+    takes_rows = True
+
     def narrow(self, scope: Scope, members: frozenset[int]) -> Scope:
         scope = scope.only(members)
         if not self.mask_compatible_extra_args:
@@ -120,6 +122,7 @@ class freeze(GradientTransformation):
     mask: Any = static(convert=as_mask)
 
     role: ClassVar[Role] = Role.FREEZE
+    takes_rows = True
 
     def touches(self, scope: Scope) -> frozenset[int]:
         return scope.masked(self.mask)

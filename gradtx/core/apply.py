@@ -8,6 +8,7 @@ from gradtx.core.layout import Layout
 from gradtx.core.leaves import is_float0, misfit
 from gradtx.core.scope import Leaves
 from gradtx.tree import PyTree, flatten
+from gradtx.tree.sparse import added, is_sparse
 
 
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
@@ -30,6 +31,14 @@ def _changed_leaves(params: PyTree, updates: PyTree) -> Leaves:
     changed = {}
     for i, param in enumerate(layout.leaves):
         if param is None or (update := given[i]) is None:
+            continue
+        if is_sparse(update):
+            try:
+                changed[i] = added(param, update)
+            except ValueError as error:
+                raise ValueError(
+                    f"apply_updates: the update of {layout.describe(i)} {error}"
+                ) from None
             continue
         if problem := misfit(update, param):
             raise ValueError(f"apply_updates: the update of {layout.describe(i)} {problem}")

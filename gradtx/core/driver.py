@@ -10,14 +10,19 @@ import numpy as np
 from jax import Array
 
 from gradtx.core.constants import show_constants
-from gradtx.core.layout import Layout, View
-from gradtx.core.leaves import is_float, is_float0, misfit
+from gradtx.core.gradients import Gradients
+from gradtx.core.layout import Layout
+from gradtx.core.leaves import is_float, is_float0
 from gradtx.core.link import Link, first_node
+from gradtx.core.parts import NeedsDense, Shards
+from gradtx.core.placement import Placement
 from gradtx.core.reach import find_steps, reach, unread
 from gradtx.core.rounding import Unrounded, start_unrounded
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.state import State, pack, unpack
+from gradtx.core.storage import unpadded
 from gradtx.numerics import cast, increment, is_narrow, reread, working_dtype
+from gradtx.numerics.shards import varying
 from gradtx.tree import PyTree
 
 _reread = jax.jit(reread)
@@ -34,10 +39,13 @@ def init(tx: Link, params: PyTree) -> State:
             )
     floats = _float_leaves(layout)
     scope = Scope(tx.name, layout, frozenset(floats), floats, jnp.zeros((), jnp.int32))
+    scope = scope.replace(shards=Shards({i: varying(p) for i, p in floats.items()}))
     links = reach(tx, scope)
     node = first_node(tx, scope.only(scope.members - unread(links)))
     steps = find_steps(tx, node, links, scope)
-    return State(scope.count, pack(tx, node), start_unrounded(steps, scope))
+    placement = Placement(links, scope)
+    unrounded = placement.unrounded(start_unrounded(steps, scope))
+    return State(scope.count, pack(tx, placement.node(tx, node)), unrounded)
 
 
 def _update(
@@ -47,14 +55,26 @@ def _update(
     _check_keywords(tx, extra)
     layout = Layout(grads if params is None else params)
     floats = None if params is None else _float_leaves(layout)
-    scope = Scope(tx.name, layout, frozenset(), floats, cast(state.count, jnp.int32), extra=extra)
-    given = layout.view(grads, f"{tx.name}: the gradient")
-    per_example = any(link.per_example for link in tx.walk())
-    raw, held = _sort_gradients(given, scope, per_example)
     claimed = frozenset(name for link in tx.walk() for name in link.extra_args)
-    scope = scope.replace(members=frozenset(raw), claimed=claimed)
+    count = cast(state.count, jnp.int32)
+    scope = Scope(tx.name, layout, frozenset(), floats, count, extra=extra, claimed=claimed)
+    given = layout.view(grads, f"{tx.name}: the gradient")
+    dense: frozenset[int] = frozenset()
+    while True:
+        try:
+            return _step(tx, Gradients(given, dense, tx, scope), unpadded(state), scope)
+        except NeedsDense as refusal:
+            dense |= refusal.positions
+
+
+def _step(tx: Link, gradients: Gradients, state: State, scope: Scope) -> tuple[PyTree, State]:
+    raw, floats = gradients.raw, scope.params
+    scope = scope.replace(members=frozenset(raw), rows=gradients.rows, shards=gradients.shards)
     links, node = reach(tx, scope), unpack(tx, state.links)
-    unrounded = Unrounded(state.unrounded, scope)
+    for link, leaves in links:
+        if not link.takes_rows and (sparse := leaves.intersection(scope.rows)):
+            raise NeedsDense(sparse)
+    unrounded, placement = Unrounded(state.unrounded, scope), Placement(links, scope)
     dtypes = _param_dtypes(raw, find_steps(tx, node, links, scope), unrounded, scope)
     scope = scope.replace(dtypes={i: (raw[i].dtype, dtype) for i, dtype in dtypes.items()})
     scope = scope.only(scope.members - unread(links))
@@ -69,13 +89,13 @@ def _update(
     again = raw if tx.inert else {i: _reread(g) for i, g in scope.select(raw).items()}
     steps = tx.emit(working(again), node, scope.replace(final=True))
 
-    if per_example:
-        raw = _without_examples(raw, steps, scope)
+    raw = gradients.without_examples(steps)
     moves, sums = unrounded.add(steps, floats)
     updates = {i: cast(step, dtypes[i]) for i, step in steps.items() if i not in moves} | moves
     frozen = {i: jnp.zeros_like(g, dtypes[i]) for i, g in raw.items() if i not in updates}
-    new_state = State(increment(scope.count), pack(tx, node), sums)
-    return given.replace(updates | frozen | held), new_state
+    links_state = pack(tx, placement.node(tx, node))
+    new_state = State(increment(scope.count), links_state, placement.unrounded(sums))
+    return gradients.as_given(placement.updates(updates) | frozen), new_state
 
 
 update = jax.jit(_update)
@@ -94,44 +114,6 @@ def _in_working_type(g: Array, param_dtype: np.dtype) -> Array:
 
 def _float_leaves(layout: Layout) -> Leaves:
     return {i: leaf for i, leaf in enumerate(layout.leaves) if is_float(leaf)}
-
-
-def _without_examples(raw: Leaves, steps: Leaves, scope: Scope) -> Leaves:
-    for i, step in steps.items():
-        if step.shape != raw[i].shape[1:]:
-            raise scope.error(
-                f"{scope.layout.describe(i)} has a gradient for each example, but no link that "
-                "aggregates them reaches it."
-            )
-    return {i: g[0] for i, g in raw.items()}
-
-
-def _sort_gradients(given: View, scope: Scope, per_example: bool) -> tuple[Leaves, Leaves]:
-    """The gradients that take part in the step, and zero updates for integer leaves."""
-    raw, held = {}, {}
-    for i, leaf in enumerate(scope.layout.leaves):
-        if (g := given[i]) is None:
-            continue
-        param = None if scope.params is None else leaf
-        problem = misfit(g, param, per_example)
-        if scope.params is not None and param is None:
-            problem = "is an array, but the parameter is None."
-        elif not problem and param is None and not (is_float(g) or is_float0(g) or g.weak_type):
-            problem = (
-                f"is {g.dtype}. Make it a float, or pass the params so that its type is known."
-            )
-        if problem:
-            raise scope.error(f"the gradient of {scope.layout.describe(i)} {problem}")
-        if is_float(g):
-            raw[i] = g
-        elif not is_float0(g) and (param is None or is_float(param)):
-            raw[i] = g.astype(float)
-        else:
-            # Adding False keeps any type, whichever library applies the update.
-            dtype = getattr(param, "dtype", bool)
-            shape = g.shape[per_example:]
-            held[i] = jnp.zeros(shape, dtype if jnp.issubdtype(dtype, jnp.integer) else bool)
-    return raw, held
 
 
 def _param_dtypes(

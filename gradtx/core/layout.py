@@ -12,14 +12,16 @@ from typing import Any
 
 import jax
 
+from gradtx.core.storage import is_record
 from gradtx.tree import PyTree
+from gradtx.tree.sparse import is_sparse
 
 Path = tuple[str, ...]
 
 
-def is_sparse(x: Any) -> bool:
-    """Whether x is a sparse matrix of JAX's or SciPy's."""
-    return type(x).__module__.startswith(("jax.experimental.sparse", "scipy.sparse"))
+def stands_for_an_array(x: Any) -> bool:
+    """Whether x is a sparse gradient or a stored record, with pytree leaves of its own."""
+    return is_sparse(x) or is_record(x)
 
 
 class Layout:
@@ -27,7 +29,7 @@ class Layout:
 
     treedef: Any
 
-    def __init__(self, tree: PyTree, is_leaf: Callable[[Any], bool] = is_sparse) -> None:
+    def __init__(self, tree: PyTree, is_leaf: Callable[[Any], bool] = stands_for_an_array) -> None:
         self.tree = tree
         self._is_leaf = lambda x: x is None or is_leaf(x)
         self.leaves, self.treedef = jax.tree.flatten(tree, self._is_leaf)

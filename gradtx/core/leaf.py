@@ -7,12 +7,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from gradtx.core import quantized
 from gradtx.core.hyper import hyper_fields
 from gradtx.core.leaves import fill_like, is_float, storage_dtype
+from gradtx.core.mixing import mixes
+from gradtx.core.parts import NeedsDense
+from gradtx.core.quantized import is_quantized
+from gradtx.core.scope import Scope
 from gradtx.numerics import cast, real_dtype, reread, sharded_like, widen, working_dtype
+from gradtx.numerics.shards import add_shards, explicit_spec, spanned_axes, spread_like
 
 _SMALL_LEAF = 16_384
 
@@ -27,12 +34,26 @@ class Slot:
         dtype: The type to store it in. The default is the leaf's, and at least 32 bits.
         like: For another shape, a function from the parameter to an array of that shape, such as
             `jnp.sum`, or to `None` where the leaf needs no such slot.
+        exact: Whether it holds a point or a total that must not be quantized, or left behind on the
+            rows that a sparse gradient skips. That is so too if `initial` is a function.
     """
 
     initial: Any = 0.0
     real: bool = False
     dtype: DTypeLike | None = None
     like: Callable[[Array], Array | None] | None = None
+    exact: bool = False
+
+    @property
+    def is_exact(self) -> bool:
+        return self.exact or callable(self.initial)
+
+    def code_type(self, x: Any, bits: int | None) -> np.dtype | None:
+        """The type of the codes that hold x in this slot, if it is worth quantizing."""
+        if bits is None or self.is_exact or self.like or x.size < quantized.SMALLEST_LEAF:
+            return None
+        saves = jnp.issubdtype(x.dtype, jnp.floating) and 8 * x.dtype.itemsize > bits
+        return np.dtype(f"int{bits}") if saves else None
 
 
 @jax.tree_util.register_dataclass
@@ -71,11 +92,13 @@ def in_precision(rule: Any, dtype: DTypeLike) -> Any:
 
 
 def _opened(leaf: Leaf, g: Array, fresh: bool = False) -> Leaf:
-    def opened(x: Array) -> Array:
+    def opened(x: Any) -> Array:
         x = reread(x) if fresh else x
+        x = quantized.decoded(x) if is_quantized(x) else x
         return cast(x, storage_dtype(x.dtype, real_dtype(g.dtype))) if is_float(x) else x
 
-    slots, others, param = jax.tree.map(opened, (leaf.slots, leaf.others, leaf.param))
+    held = leaf.slots, leaf.others, leaf.param
+    slots, others, param = jax.tree.map(opened, held, is_leaf=is_quantized)
     time = leaf.step.astype(real_dtype(g.dtype))
     return dataclasses.replace(leaf, slots=slots, others=others, param=param, time=time)
 
@@ -86,22 +109,50 @@ def _checked(result: Array, shape: tuple[int, ...], rule: Any, what: str) -> Arr
     return result
 
 
+def _kept(new: Array, old: Any, rule: Any, name: str, step: Array) -> Any:
+    """A slot's new value, in the form of its old one."""
+    array = old[quantized.CODES] if is_quantized(old) else old
+    if jnp.iscomplexobj(new) and not jnp.iscomplexobj(array):
+        raise ValueError(f"{rule.name}: a complex value cannot go in the real slot {name!r}.")
+    new = _checked(new, array.shape, rule, name)
+    if is_quantized(old):
+        return quantized.encoded(new, old, step, rule.slots()[name].real)
+    return cast(new, old.dtype)
+
+
 # These are jitted, so that leaves of one shape are traced once.
 
 
 @jax.jit
-def start(rule: Any, param: Array) -> dict[str, Array | None]:
+def first_values(rule: Any, param: Array) -> dict[str, Array | None]:
+    """The slots of a new state, as the rule's maths sees them."""
     working = working_dtype(param.dtype)
 
     def first(slot: Slot) -> Array | None:
         if (template := param if slot.like is None else slot.like(param)) is None:
             return None
+        if slot.like and not template.shape:
+            template = add_shards(template, *spanned_axes([param]))
         value = slot.initial(widen(param)) if callable(slot.initial) else slot.initial
         is_real = slot.real or slot.dtype is bool
         dtype = storage_dtype(real_dtype(working) if is_real else working, slot.dtype)
         return fill_like(template, value, dtype)
 
     return {name: first(slot) for name, slot in in_precision(rule, working).slots().items()}
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def start(rule: Any, param: Array, bits: int | None) -> dict[str, Any]:
+    """The slots of a new state, as they are stored."""
+
+    def stored(slot: Slot, x: Array | None) -> Any:
+        if x is not None and (code_type := slot.code_type(x, bits)):
+            return quantized.encoded(x, quantized.blank(x, code_type))
+        # The maths of a matrix gathers it, but what is kept between steps can stay split.
+        return spread_like(x, param) if x is not None and slot.like and rule.costly else x
+
+    values = first_values(rule, param)
+    return {name: stored(slot, values[name]) for name, slot in rule.slots().items()}
 
 
 @jax.jit
@@ -116,10 +167,7 @@ def accumulate(rule: Any, g: Array, leaf: Leaf, turn: Array | None) -> tuple[Any
     present = {name: old for name, old in leaf.slots.items() if old is not None}
     if not new.keys() >= present.keys():
         raise ValueError(f"{rule.name}: accumulate returned {list(new)}, not {list(present)}.")
-    for name, old in present.items():
-        if jnp.iscomplexobj(new[name]) and not jnp.iscomplexobj(old):
-            raise ValueError(f"{rule.name}: a complex value cannot go in the real slot {name!r}.")
-    kept = {k: cast(_checked(new[k], old.shape, rule, k), old.dtype) for k, old in present.items()}
+    kept = {k: _kept(new[k], old, rule, k, leaf.step) for k, old in present.items()}
     handed = {k: value for k, value in new.items() if k not in leaf.slots}
     marks = [x for x in handed.values() if is_float(x) and (rule.costly or not x.shape)]
     for x in (x.ravel()[0] for x in marks if g.size > _SMALL_LEAF):
@@ -137,5 +185,32 @@ def tally(rule: Any, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:
 def direction(rule: Any, g: Array, leaf: Leaf, final: bool) -> Array:
     g = widen(g)
     result = in_precision(rule, g.dtype).direction(g, _opened(leaf, g, fresh=final))
-    result = sharded_like(result, g)
+    result = result if any(explicit_spec(result)) else sharded_like(result, g)
     return cast(_checked(result, g.shape[rule.per_example :], rule, "the direction"), g.dtype)
+
+
+def check_part(rule: Any, g: Array, leaf: Leaf, own: dict[str, Any], i: int, scope: Scope) -> None:
+    """Refuses a shard, or a sparse gradient's rows, if the rule's maths needs the whole leaf.
+
+    `own` is the part of `leaf.others` that belongs to this leaf.
+    """
+    if i not in scope.rows and not any(scope.shards.are_parts([i])):
+        return
+
+    def step(g: Array, slots: Any, own: Any, param: Any) -> tuple[dict[str, Any], Any, Array]:
+        old = new = dataclasses.replace(leaf, slots=slots, others=leaf.others | own, param=param)
+        if rule.accumulates:
+            slots, handed, _ = accumulate(rule, g, old, None)
+            new = dataclasses.replace(old, slots=slots, others=old.others | handed)
+        return new.slots, tally(rule, g, old, new), direction(rule, g, new, False)
+
+    def by_rows(*parts: Any) -> Any:
+        # A number that is only recorded may as well come from the rows.
+        slots, _, output = step(*parts)
+        return [x for x in slots.values() if x is not None and x.shape], output
+
+    parts = g, scope.on_leaf(i, first_values.eval_shape, rule, g), own, leaf.param
+    if i in scope.rows and mixes(by_rows, parts, [True] * 4):
+        raise NeedsDense([i])
+    if any(scope.shards.are_parts([i])) and scope.on_leaf(i, mixes, step, parts, [True] * 4):
+        scope.refuse_shards(rule.name, [i])

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from gradtx.core.layout import is_sparse
+from gradtx.core.quantized import CODES, is_quantized
 from gradtx.core.scope import Scope
 from gradtx.numerics import working_dtype
 
@@ -49,8 +49,6 @@ def as_dtype(dtype: DTypeLike | None) -> np.dtype | None:
 
 def misfit(change: Any, param: Any, per_example: bool = False) -> str | None:
     """Why a gradient or an update cannot be applied to a parameter, which may be unknown."""
-    if is_sparse(change):
-        return "is sparse, which is not supported. Convert it with .todense()."
     if not isinstance(change, jax.Array) and not is_float0(change):
         return f"is a {type(change).__name__}, not an array."
     if per_example and not change.shape:
@@ -69,9 +67,10 @@ def misfit(change: Any, param: Any, per_example: bool = False) -> str | None:
     return None
 
 
-def check_stored(stored: Any, gradient: Any, index: int, scope: Scope) -> Array:
+def check_stored(stored: Any, gradient: Any, index: int, scope: Scope) -> Any:
     """Returns a leaf's array from the state, if it has the shape that the gradient calls for."""
-    if stored is not None and stored.shape == gradient.shape:
+    shape = getattr(stored[CODES] if is_quantized(stored) else stored, "shape", None)
+    if shape == gradient.shape:
         return stored
     where = scope.layout.describe(index)
     if stored is None:
@@ -79,6 +78,5 @@ def check_stored(stored: Any, gradient: Any, index: int, scope: Scope) -> Array:
             f"{where} has a gradient but no state. At init it was absent, masked or no float."
         )
     raise scope.error(
-        f"the gradient of {where} has shape {gradient.shape}, "
-        f"but its state has shape {stored.shape}."
+        f"the gradient of {where} has shape {gradient.shape}, but its state has shape {shape}."
     )

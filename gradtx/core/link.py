@@ -7,13 +7,14 @@ overwrite the state where it lies; and a link that may skip a step puts only `ad
 """
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 from jax import Array
 
 from gradtx.core.hyper import Hyper, as_decay, hyper_fields, map_settings, value_at
+from gradtx.core.leaves import is_float
 from gradtx.core.module import Module
 from gradtx.core.scope import Leaves, Scope
 
@@ -100,6 +101,11 @@ class Link(Module):
         inside = {part.flips_sign for part in self.parts} or {self.role is Role.RATE}
         return None if len(inside) > 1 or self.role in (Role.SCALE, Role.UNKNOWN) else inside.pop()
 
+    @property
+    def takes_rows(self) -> bool:
+        """Whether the link itself can work on just the rows that a sparse gradient names."""
+        return False
+
     def takes(self, keyword: str) -> bool:
         """Whether the link reads this keyword argument of `update`."""
         return keyword in self.extra_args
@@ -117,6 +123,27 @@ class Link(Module):
     def scopes(self, scope: Scope) -> list[Scope]:
         """The leaves that each part has to work on: `routes`, less frozen ones."""
         return self.routes(scope)
+
+    # Storage
+
+    @property
+    def state_axes(self) -> tuple[str, ...]:
+        """Mesh axes to split the state along, here and inside."""
+        return ()
+
+    @property
+    def has_odd_slots(self) -> bool:
+        """Whether the link may store arrays for a leaf that do not have its shape."""
+        return False
+
+    def map_bulk(self, function: Callable[[Array], Any], own: Any, scope: Scope) -> Any:
+        """The link's entry, with `function` applied to the arrays that are worth splitting."""
+        shapes = {getattr(leaf, "shape", ()) for leaf in scope.layout.leaves} - {()}
+
+        def is_bulk(x: Array) -> bool:
+            return is_float(x) and (self.has_odd_slots or x.shape in shapes)
+
+        return jax.tree.map(lambda x: function(x) if is_bulk(x) else x, own)
 
     # Hyperparameters
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from gradtx.core.layout import Layout, View
 from gradtx.core.rounding import unrounded_value
 from gradtx.core.state import State, find
+from gradtx.core.storage import unpadded
 from gradtx.numerics import is_narrow
 from gradtx.tree import PyTree
 
@@ -34,7 +35,7 @@ def paired_update(
 ) -> tuple[PyTree, State]:
     grads = grads.fast if is_pair(grads) else grads
     layout = Layout(params.slow)
-    state = state._replace(links=_with_slow(state.links, layout))
+    state = state._replace(links=_with_slow(unpadded(state.links), layout))
     fast, state = update(grads, state, params.fast, **extra)
     fast_updates = layout.view(fast, "lookahead: the fast params")
     moves = {

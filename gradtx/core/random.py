@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from gradtx.core.leaf import Leaf
 from gradtx.core.link import Node
 from gradtx.core.rule import Rule
-from gradtx.core.scope import Leaves
+from gradtx.core.scope import Leaves, Scope
 
 
 @jax.tree_util.register_static
@@ -72,6 +72,15 @@ class RandomRule(Rule):
 
     def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
         return {"rng_key": jax.random.key_data(jax.random.split(self._typed(tree.rng_key))[0])}
+
+    @property
+    def takes_rows(self) -> bool:
+        return False
+
+    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+        # Each shard would draw the same numbers.
+        scope.refuse_shards(self.name, grads)
+        return super().advance(grads, node, scope)
 
     def _typed(self, raw: Array) -> Array:
         return jax.random.wrap_key_data(raw, impl=jax.random.key_impl(self.first_key))

@@ -17,7 +17,7 @@ from jax import Array
 from gradtx.core.layout import View
 from gradtx.core.leaves import check_stored
 from gradtx.core.scope import Leaves, Scope
-from gradtx.numerics import is_narrow, reread, round_to, straight_through, widen
+from gradtx.numerics import is_narrow, reread, round_to, sharded_like, straight_through, widen
 from gradtx.tree import PyTree
 
 
@@ -59,10 +59,17 @@ class Unrounded:
             sums = {}
             for i, step in steps.items():
                 if view[i] is not None:
-                    stored = check_stored(view[i], step, i, self._scope)
+                    rows = self._scope.rows.get(i)
+                    stored = check_stored(view[i], step if rows is None else rows, i, self._scope)
                     param = None if params is None else params[i]
                     dtype = jnp.dtype(name) if param is None else param.dtype
-                    updates[i], sums[i] = _add(step, stored, param, dtype)
+                    taken = (
+                        (stored, param)
+                        if rows is None
+                        else jax.tree.map(rows.take, (stored, param))
+                    )
+                    updates[i], total = _add(step, *taken, dtype)
+                    sums[i] = total if rows is None else rows.put(stored, total)
             trees[name] = view.replace(sums)
         return updates, trees or self._trees
 
@@ -77,7 +84,7 @@ def unrounded_value(stored: Array, param: Array) -> Array:
 @functools.partial(jax.jit, static_argnums=3)
 def _add(step: Array, stored: Array, param: Array | None, dtype: np.dtype) -> tuple[Array, Array]:
     before = round_to(stored, dtype) if param is None else param.astype(stored.dtype)
-    step = step.astype(stored.dtype)
+    step = sharded_like(step.astype(stored.dtype), stored)
     total = (stored if param is None else unrounded_value(stored, param)) + step
     move = round_to(reread(total), dtype) - before
     return straight_through(move, step).astype(dtype), total

@@ -1,9 +1,10 @@
 """Rules: the maths of one leaf, lifted to whole trees."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,11 +12,11 @@ from jax.typing import ArrayLike
 
 from gradtx.core import leaf as one_leaf
 from gradtx.core.hyper import hyper_fields
-from gradtx.core.layout import View
-from gradtx.core.leaf import Leaf, Slot, in_precision
-from gradtx.core.leaves import check_stored, is_float
+from gradtx.core.leaf import Leaf, Slot, check_part, in_precision
+from gradtx.core.leaves import is_float
 from gradtx.core.link import Link, Node
 from gradtx.core.scope import Leaves, Scope
+from gradtx.core.slots import StoredSlot
 from gradtx.core.transformation import GradientTransformation
 from gradtx.numerics import cast, increment, widest_real_dtype
 
@@ -101,6 +102,22 @@ class Rule(GradientTransformation):
     def busy(self) -> bool:
         return super().busy or self._defines("accumulate")
 
+    @property
+    def accumulates(self) -> bool:
+        return bool(self.slots()) or self._defines("accumulate")
+
+    @property
+    def takes_rows(self) -> bool:
+        keeps_points = any(slot.is_exact for slot in self.slots().values())
+        return not (keeps_points or self.has_odd_slots or self.costly or self._defines("tally"))
+
+    @property
+    def has_odd_slots(self) -> bool:
+        return any(slot.like not in (None, jnp.sum) for slot in self.slots().values())
+
+    def map_bulk(self, function: Callable[[Array], Any], own: Any, scope: Scope) -> Any:
+        return own | {k: jax.tree.map(function, own[k]) for k in self.slots()}
+
     def _defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Rule, method)
 
@@ -109,7 +126,10 @@ class Rule(GradientTransformation):
         rules = self._bind(params, scope)
         if not self.stateful:
             return None
-        slots = {i: one_leaf.start(rules[i], param) for i, param in params.items()}
+        slots = {
+            i: scope.on_leaf(i, one_leaf.start, rules[i], param, scope.bits)
+            for i, param in params.items()
+        }
         own = {k: scope.layout.build({i: slots[i][k] for i in slots}) for k in self.slots()}
         if not self._defines("shared"):
             return own
@@ -120,46 +140,55 @@ class Rule(GradientTransformation):
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
         routed = zip(self.parts, node.parts, self.scopes(scope), strict=True)
         parts = tuple(part.advance(grads, inner, its) for part, inner, its in routed)
-        note = _Note(self.summarize(list(grads.values())), self._deal(grads, node))
+        note = _Note(self._summary(grads, scope), self._deal(grads, node))
         node = Node(node.own, parts, note)
-        if not (self.slots() or self._defines("accumulate") or self._defines("shared")):
+        if not (self.accumulates or self._defines("shared")):
             return node
 
-        views, shared = self._stored(node, scope)
-        calls = dict(self._calls(grads, views, shared, node, scope))
+        stored, shared = self._stored(node, scope)
+        calls = dict(self._calls(grads, stored, shared, node, scope, check=True))
         new = {i: leaf for i, (_, _, leaf) in calls.items()}
-        if self.slots() or self._defines("accumulate"):
-            turn = None
-            for i, (rule, g, old) in calls.items():
-                waits = self.costly or parts or g is not scope.given.get(i)
-                slots, handed, turn = one_leaf.accumulate(rule, g, old, turn if waits else None)
-                note.handed[i] = note.handed.get(i, {}) | handed
-                new[i] = dataclasses.replace(old, slots=slots, others=old.others | handed)
+        turn = None
+        for i, (rule, g, old) in calls.items() if self.accumulates else ():
+            waits = self.costly or parts or g is not scope.given.get(i)
+            # A turn that differs between devices would make a replicated leaf differ too.
+            turn = turn if waits and not scope.shards.varying else None
+            slots, handed, turn = scope.on_leaf(i, one_leaf.accumulate, rule, g, old, turn)
+            note.handed[i] = note.handed.get(i, {}) | handed
+            new[i] = dataclasses.replace(old, slots=slots, others=old.others | handed)
         if shared and (calls or not self._defines("tally")):
-            terms = [one_leaf.tally(*calls[i], new[i]) for i in calls if self._defines("tally")]
+            tallied = calls if self._defines("tally") else {}
+            terms = [scope.on_leaf(i, one_leaf.tally, *calls[i], new[i]) for i in tallied]
             shared = self._concluded(terms, shared, note, widest_real_dtype(grads.values()), scope)
-        own = {
-            k: view.replace({i: x for i in new if (x := new[i].slots[k]) is not None})
-            for k, view in views.items()
-        }
+        steps = {i: leaf.step for i, leaf in new.items()}
+        own = {k: x.written({i: new[i].slots[k] for i in new}, steps) for k, x in stored.items()}
         return node._replace(own=own | shared or None)
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        calls = self._calls(grads, *self._stored(node, scope), node, scope)
-        return {i: one_leaf.direction(*call, scope.final) for i, call in calls}
+        check = not (self.accumulates or self._defines("shared"))
+        calls = self._calls(grads, *self._stored(node, scope), node, scope, check)
+        outputs = {i: scope.on_leaf(i, one_leaf.direction, *x, scope.final) for i, x in calls}
+        return outputs | {i: scope.rows[i].masked(outputs[i]) for i in scope.rows if i in outputs}
+
+    def _summary(self, grads: Leaves, scope: Scope) -> Any:
+        if not self._defines("summarize"):
+            return None
+        return scope.on_whole_leaves(
+            self.name, lambda g: self.summarize([g[i] for i in sorted(g)]), grads
+        )
 
     def _deal(self, grads: Leaves, node: Node) -> dict[int, dict[str, Any]]:
         """Values for each leaf to begin the step with."""
         return {}
 
-    def _stored(self, node: Node, scope: Scope) -> tuple[dict[str, View], dict[str, Array]]:
+    def _stored(self, node: Node, scope: Scope) -> tuple[dict[str, StoredSlot], dict[str, Array]]:
         own, slots = node.own or {}, self.slots()
         shared = self._bind_whole(scope, np.float32).shared() if self._defines("shared") else {}
         if sorted(own) != (wanted := sorted([*slots, *shared])):
             raise scope.error(
                 f"the state of {self.name} holds {sorted(own)}, but it needs {wanted}."
             )
-        return {k: scope.stored(own[k]) for k in slots}, {k: own[k] for k in shared}
+        return {k: StoredSlot(slots[k], own[k], scope) for k in slots}, {k: own[k] for k in shared}
 
     def _concluded(
         self, terms: list[Any], shared: dict[str, Array], note: _Note, dtype: Any, scope: Scope
@@ -197,7 +226,13 @@ class Rule(GradientTransformation):
         return {k: x for k in self._leaf_fields if isinstance(x := getattr(self, k), Link)}
 
     def _calls(
-        self, grads: Leaves, views: dict[str, View], shared: Any, node: Node, scope: Scope
+        self,
+        grads: Leaves,
+        stored: dict[str, StoredSlot],
+        shared: Any,
+        node: Node,
+        scope: Scope,
+        check: bool,
     ) -> Iterator[tuple[int, tuple[Self, Array, Leaf]]]:
         params = scope.require_params(self.name) if self.needs_params else {}
         extra = {name: scope.extra[name] for name in self.extra_args}
@@ -207,11 +242,14 @@ class Rule(GradientTransformation):
         grads = {i: g for i, g in grads.items() if all(i in output for output in outputs.values())}
         reshaped, steps = any(slot.like for slot in self.slots().values()), scope.steps
         for i, rule in self._bind(grads, scope).items():
-            g = grads[i]
-            wanted = one_leaf.start.eval_shape(rule, g) if reshaped else dict.fromkeys(views, g)
-            slots = {
-                k: None if wanted[k] is None else check_stored(view[i], wanted[k], i, scope)
-                for k, view in views.items()
-            }
-            others = shared | handed.get(i, {}) | {k: output[i] for k, output in outputs.items()}
-            yield i, (rule, g, Leaf(slots, others, params.get(i), summary, extra, steps[i]))
+            g, param = grads[i], params.get(i)
+            param = scope.rows[i].take(param) if i in scope.rows and param is not None else param
+            wanted = dict.fromkeys(stored, g)
+            if reshaped:
+                wanted = scope.on_leaf(i, one_leaf.first_values.eval_shape, rule, g)
+            others = handed.get(i, {}) | {k: output[i] for k, output in outputs.items()}
+            leaf = Leaf(wanted, shared | others, param, summary, extra, steps[i])
+            if check:
+                check_part(rule, g, leaf, others, i, scope)
+            slots = {k: slot.read(i, wanted[k]) for k, slot in stored.items()}
+            yield i, (rule, g, dataclasses.replace(leaf, slots=slots))

@@ -1,17 +1,24 @@
 """What a link may know about the call that it is part of."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from gradtx.core.hyper import Decay, Hyper, as_decay, is_setting, map_settings, value_at
 from gradtx.core.labels import Labels
 from gradtx.core.layout import Layout, View
+from gradtx.core.mixing import mixes
+from gradtx.core.parts import Shards
 from gradtx.core.vectors import Spread, pick
-from gradtx.numerics import increment, widen
+from gradtx.numerics import increment, sharded_like, widen
+from gradtx.numerics.shards import spanning
+from gradtx.tree.sparse import Entries
 
 Leaves = dict[int, Array]
 """Arrays by their position in the layout. A leaf that takes no part in the step is absent."""
@@ -39,6 +46,11 @@ class Scope:
     """The types that each gradient and its parameter came in."""
     final: bool = False
     """Whether the updates being formed are the result, and not input to a later link's state."""
+    shards: Shards = dataclasses.field(default=Shards({}))
+    rows: Mapping[int, Entries] = dataclasses.field(default_factory=dict)
+    """For each sparse gradient, the places in its leaf that its values belong to."""
+    bits: int | None = None
+    """How many bits rules store each element of a large slot in, if fewer than its type has."""
     _labels: dict[Labels, dict[int, Hashable]] = dataclasses.field(default_factory=dict)
 
     def replace(self, **changes: Any) -> Self:
@@ -70,15 +82,63 @@ class Scope:
         """The members' params as such a tree, if there are params."""
         return None if self.params is None else self.tree(self.select(self.params))
 
+    def on_trees(self, user: str, function: Callable[[Any, Any], Any], grads: Leaves) -> Any:
+        """A user's `function(updates, params)`, under the checks of `on_whole_leaves`."""
+
+        def call(grads: Leaves, params: Leaves) -> Any:
+            return function(self.tree(grads), None if self.params is None else self.tree(params))
+
+        return self.on_whole_leaves(user, call, grads, self.select(self.params or {}))
+
     def params_with(self, changed: Leaves) -> Any:
         """All the params as the user gave them, with new values for some."""
         given = dict(enumerate(self.layout.leaves))
-        return self.layout.build(given | {i: x.astype(given[i].dtype) for i, x in changed.items()})
+        new = {i: sharded_like(x.astype(given[i].dtype), given[i]) for i, x in changed.items()}
+        return self.layout.build(given | new)
 
     def leaves(self, tree: Any, positions: Iterable[int], what: str) -> Leaves:
         """Some leaves of a params-shaped tree from a user's function, unless they are `None`."""
         view = self.layout.view(tree, f"{self.name}: {what}")
         return {i: view[i] for i in positions if view[i] is not None}
+
+    def on_leaf(self, index: int, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(*args)`, with reductions that span the shards of this leaf."""
+        with spanning(self.shards.span([index])):
+            return function(*args)
+
+    def on_whole_leaves(
+        self, user: str, function: Callable[..., Any], *trees: Mapping[int, Any]
+    ) -> Any:
+        """`function(*trees)`, with reductions that span shards. Refuses any other mixing of them.
+
+        Each tree holds arrays by the position of the leaf that they belong to.
+        """
+        positions = sorted(trees[0])
+        if not any(self.shards.are_parts(positions)):
+            return function(*trees)
+        flags = [dict(zip(tree, self.shards.are_parts(tree), strict=True)) for tree in trees]
+        with spanning(self.shards.span(positions)):
+            if mixes(function, trees, flags):
+                self.refuse_shards(user, positions)
+            return function(*trees)
+
+    def refuse_shards(self, user: str, positions: Iterable[int]) -> None:
+        """Raises an error if any of these leaves is a shard, which `user` would get wrong."""
+        for i in positions:
+            if not any(self.shards.are_parts([i])):
+                continue
+            leaf = self.layout.describe(i)
+            if self.shards.declared is not None:
+                raise self.error(
+                    f"{user} needs all of {leaf} at once, so across_shards cannot give its "
+                    "one-device result. Call update under a sharded jit, outside shard_map or pmap."
+                )
+            axes = tuple(sorted(self.shards.varying[i], key=str))
+            raise self.error(
+                f"{user} looks at {leaf} as a whole, but that differs along the manual axes "
+                f"{axes}. If those are shards of one model, use across_shards(tx, {axes}). "
+                "If they are separate replicas, use across_shards(tx, ())."
+            )
 
     def labels(self, labels: Labels, what: str) -> dict[int, Hashable]:
         """Each member's label. Routing asks many times, so answers are kept for the call."""
@@ -116,11 +176,16 @@ class Scope:
             values = self.layout.spread(settings, leaves, f"{self.name}: {what}")
         for i, setting in values.items():
             shape = getattr(setting.rate if isinstance(setting, Decay) else setting, "shape", ())
-            if shape and not _broadcasts_to(shape, leaves[i].shape):
+            if not shape:
+                continue
+            if not _broadcasts_to(shape, wanted := self.rows.get(i, leaves[i]).shape):
                 raise self.error(
                     f"{what} has shape {shape}, which does not fit {self.layout.describe(i)} of "
-                    f"shape {leaves[i].shape}. To try several values at once, use jax.vmap."
+                    f"shape {wanted}. To try several values at once, use jax.vmap."
                 )
+            if i in self.rows:
+                whole = functools.partial(jnp.broadcast_to, shape=wanted)
+                values[i] = jax.tree.map(self.rows[i].take, jax.tree.map(whole, setting))
         return values
 
     def decays(self, value: Hyper, what: str, leaves: Leaves) -> dict[int, Decay]:

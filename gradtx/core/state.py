@@ -9,13 +9,14 @@ from jax import Array
 
 from gradtx.core.layout import Path
 from gradtx.core.link import Link, Node, Role
+from gradtx.core.storage import plain
 
 
 class State(NamedTuple):
     """The state of any transformation.
 
     `state["name"]` is short for `state.links["name"]`, and `state.mu` finds the one link that
-    stores a `mu`.
+    stores a `mu`, and decodes it if it is quantized or padded.
     """
 
     count: Array  # type: ignore[assignment]
@@ -43,7 +44,7 @@ def _is_state(node: Any) -> bool:
 def find(tree: Any, name: str) -> list[Any]:
     """Every entry or slot of this name in a state, which may be restored or lie inside optax's."""
     states = filter(_is_state, jax.tree.leaves(tree, _is_state))
-    return [x for state in states for x in _search(as_state(state, name).links, name)]
+    return [plain(x) for state in states for x in _search(as_state(state, name).links, name)]
 
 
 def _search(entries: Any, name: str) -> Iterator[Any]:

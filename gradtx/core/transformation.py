@@ -12,7 +12,7 @@ from gradtx.core import driver
 from gradtx.core.constants import hide_constants
 from gradtx.core.functions import call_functions, has_functions
 from gradtx.core.link import Link, Node, Role
-from gradtx.core.module import static
+from gradtx.core.module import data, static
 from gradtx.core.paired import is_pair, paired_update
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.state import State, as_state, unpack
@@ -75,6 +75,20 @@ class GradientTransformation(Link):
         return self.prepared(fixed=True)
 
 
+class Wrapper(GradientTransformation):
+    """Hands everything to `inner`. A subclass changes the scope that `inner` sees."""
+
+    inner: GradientTransformation = data(convert=lambda tx: as_transformation(tx))
+
+    takes_rows = True
+
+    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+        return Node(None, (self.inner.advance(grads, node.parts[0], *self.scopes(scope)),))
+
+    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+        return self.inner.emit(grads, node.parts[0], *self.scopes(scope))
+
+
 class Foreign(GradientTransformation):
     """Two functions that follow optax's protocol. They see 16-bit leaves as float32."""
 
@@ -109,15 +123,18 @@ class Foreign(GradientTransformation):
         return None if _is_empty(state) else state
 
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        tree, params = scope.tree(grads), scope.own_params()
-        state = self.init_fn(tree) if node.own is None else node.own
+        state = self.init_fn(scope.tree(grads)) if node.own is None else node.own
         if node.own is None and not _is_empty(state):
             raise scope.error(
                 f"the state has no entry {self.name!r}, so another optimizer made it."
             )
         extra = {name: value for name, value in scope.extra.items() if self.takes(name)}
+
+        def update(grads: PyTree, params: PyTree) -> Any:
+            return self.update_fn(grads, state, params, **extra)
+
         try:
-            updates, state = self.update_fn(tree, state, params, **extra)
+            updates, state = scope.on_trees(self.name, update, grads)
         except (TypeError, ValueError) as error:
             if absent := [i for i in range(len(scope.layout.leaves)) if i not in grads]:
                 leaf = scope.layout.describe(absent[0])

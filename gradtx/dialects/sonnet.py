@@ -17,6 +17,8 @@ __all__ = ["rmsprop"]
 class _InputChecks(GradientTransformation):
     """Refuses what Sonnet refuses: no parameters, and a gradient of another dtype."""
 
+    takes_rows = True
+
     def start(self, scope: Scope) -> Any:
         # `optax.tree_map_params` probes with a leafless object of its own, which must pass.
         is_container = isinstance(scope.layout.tree, dict | list | tuple | None)
@@ -24,7 +26,7 @@ class _InputChecks(GradientTransformation):
             raise scope.error("the params are empty.")
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        for i in grads:
+        for i in grads.keys() - scope.rows.keys():
             given, wanted = scope.dtypes[i]
             if given != wanted:
                 raise scope.error(

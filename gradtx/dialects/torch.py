@@ -31,7 +31,7 @@ from gradtx.rules.decay import NonNegativeDecay
 from gradtx.rules.moments import scale_by_adadelta, scale_by_rms, scale_by_rss, scale_by_stddev
 from gradtx.rules.momentum import trace
 from gradtx.rules.parameters import averaged_sgd_step
-from gradtx.rules.scaling import descend, negate, scale_by_inverse_time
+from gradtx.rules.scaling import ScaleByLearningRate, descend, negate, scale_by_inverse_time
 from gradtx.rules.signs import scale_by_rprop
 
 __all__ = [
@@ -47,6 +47,7 @@ __all__ = [
     "rmsprop",
     "rprop",
     "sgd",
+    "sparse_adam",
 ]
 
 
@@ -136,6 +137,18 @@ def adamw(
     """`torch.optim.AdamW`: Adam's step, and −lr·weight_decay·p."""
     _check_execution(execution)
     return step(adam_direction(betas, eps, amsgrad), lr, weight_decay, maximize, decoupled=True)
+
+
+@recipe(lr=LR, **BETAS)
+def sparse_adam(
+    lr: Hyper = 1e-3,
+    betas: Sequence[Hyper] = (0.9, 0.999),
+    eps: Hyper = 1e-8,
+    maximize: bool = False,
+) -> Links:
+    """`torch.optim.SparseAdam`, which adds ε to √v before the bias correction."""
+    direction = adam_direction(betas, eps, False, eps_before_debias=True)
+    return [negate() if maximize else None, direction, ScaleByLearningRate(lr)]
 
 
 @recipe(lr=LR)

@@ -15,6 +15,7 @@ from gradtx.numerics import (
     norm,
     root_mean_square,
     safe_divide,
+    shard_count,
     shrinkage,
     sum_of_squares,
 )
@@ -85,7 +86,8 @@ class adaptive_grad_clip(Rule):
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         axis = self.axis
-        if axis is None and sum(size != 1 for size in g.shape) > 1:
+        # An axis of one element may be a shard of a longer one.
+        if axis is None and sum(size * shard_count(g) != 1 for size in g.shape) > 1:
             axis = tuple(range(1 if g.ndim < 4 else g.ndim - 1))
         size, weight = (norm(x, axis, keepdims=True) for x in (g, leaf.param))
         bound = self.clipping * jnp.maximum(weight, self.eps)

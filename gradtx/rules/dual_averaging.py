@@ -31,7 +31,11 @@ class scale_by_madgrad(Rule):
     role: ClassVar[Role] = Role.RATE
 
     def slots(self) -> dict[str, Slot]:
-        return {"grad_sum_sq": Slot(real=True), "s": Slot(), "x0": Slot(lambda param: param)}
+        return {
+            "grad_sum_sq": Slot(real=True),
+            "s": Slot(exact=True),
+            "x0": Slot(lambda param: param),
+        }
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         weight = (self.learning_rate + self.eps) * jnp.sqrt(leaf.time)

@@ -17,6 +17,7 @@ from gradtx.numerics import (
     normalize,
     safe_divide,
     safe_sqrt,
+    shard_count,
     sum_of_squares,
 )
 
@@ -46,7 +47,10 @@ class scale_by_factored_rms(Rule):
         if not self.factored or x.ndim < 2 or not x.size:
             return {}
         second, longest = np.argsort(x.shape)[-2:].tolist()
-        enough = x.shape[second] >= self.min_dim_size_to_factor
+        # Any axis of a shard may be the one that was split.
+        enough = (
+            min(x.shape[longest], x.shape[second] * shard_count(x)) >= self.min_dim_size_to_factor
+        )
         return {"v_row": longest, "v_col": second} if enough else {}
 
     def slots(self) -> dict[str, Slot]:

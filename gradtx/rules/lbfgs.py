@@ -37,8 +37,8 @@ class scale_by_lbfgs(Rule):
 
     def slots(self) -> dict[str, Slot]:
         history = Slot(like=lambda p: lax.broadcast(p, (self.memory_size,)))
-        seen = Slot(False, dtype=bool, like=jnp.sum)
-        return {"params": Slot(), "updates": Slot(), "s": history, "y": history, "seen": seen}
+        exact, seen = Slot(exact=True), Slot(False, dtype=bool, like=jnp.sum)
+        return {"params": exact, "updates": exact, "s": history, "y": history, "seen": seen}
 
     def shared(self) -> dict[str, ArrayLike]:
         """⟨sᵢ, yⱼ⟩ and ⟨yᵢ, yⱼ⟩ by age; ⟨sᵢ, g⟩ and ⟨yᵢ, g⟩; the weights in the output."""

@@ -26,6 +26,11 @@ class trace(Rule):
     _: KW_ONLY
     dampening: Hyper = hyper(None, at_least=0, at_most=1)
 
+    @property
+    def takes_rows(self) -> bool:
+        # Only torch's momentum has dampening, and it moves the rows that a gradient skips too.
+        return self.dampening is None
+
     def slots(self) -> dict[str, Slot]:
         return {"trace": Slot(dtype=self.accumulator_dtype)}
 
@@ -81,7 +86,7 @@ class apply_every(Rule):
     k: int = whole(1)
 
     def slots(self) -> dict[str, Slot]:
-        return {"grad_acc": Slot()}
+        return {"grad_acc": Slot(exact=True)}
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         return {"grad_acc": jnp.where((leaf.step - 1) % self.k == 0, 0, leaf.grad_acc) + g}

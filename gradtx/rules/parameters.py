@@ -67,7 +67,7 @@ class averaged_sgd_step(Rule):
     role: ClassVar[Role] = Role.RATE
 
     def slots(self) -> dict[str, Slot]:
-        return {"ax": Slot(), "eta": Slot(real=True, like=lambda p: jnp.sum(p) * self.lr)}
+        return {"ax": Slot(exact=True), "eta": Slot(real=True, like=lambda p: jnp.sum(p) * self.lr)}
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         rate = jnp.where(leaf.step == 1, self.lr, leaf.eta)

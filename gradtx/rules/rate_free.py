@@ -22,6 +22,7 @@ from gradtx.numerics import (
     safe_divide,
     safe_sqrt,
     sum_of_squares,
+    total,
 )
 from gradtx.rules.plateau import loss_value
 from gradtx.rules.scaling import ASCENT_HINT
@@ -62,17 +63,17 @@ class _EstimatedAdam(Rule):
 class dadapt_step(_EstimatedAdam):
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         root = safe_sqrt(self.b2.value)
-        progress = normalize((g.conj() * leaf.grad_sum).real, leaf.exp_avg_sq, self.eps).sum()
-        total = root * leaf.grad_sum + self.b2.rate / (1 + root) * self.rate(leaf) * g
+        progress = total(normalize((g.conj() * leaf.grad_sum).real, leaf.exp_avg_sq, self.eps))
+        grad_sum = root * leaf.grad_sum + self.b2.rate / (1 + root) * self.rate(leaf) * g
         return {
             "exp_avg": self.b1.average(leaf.exp_avg, self.rate(leaf) * g),
             "exp_avg_sq": after(self.b2.average(leaf.exp_avg_sq, abs_sq(g)), progress),
-            "grad_sum": after(total, progress),
+            "grad_sum": after(grad_sum, progress),
             "progress": progress,
         }
 
     def tally(self, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:
-        return {"progress": new.progress, "size": abs(new.grad_sum).sum()}
+        return {"progress": new.progress, "size": total(abs(new.grad_sum))}
 
     def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
         root = safe_sqrt(self.b2.value)
@@ -110,7 +111,7 @@ class prodigy_step(_EstimatedAdam):
         }
 
     def tally(self, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:
-        return {"progress": vdot(g, old.params0 - old.param), "size": abs(new.grad_sum).sum()}
+        return {"progress": vdot(g, old.params0 - old.param), "size": total(abs(new.grad_sum))}
 
     def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
         gain = safe_divide(tree.estim_lr, self.estim_lr0) * self.rate(tree) * sums["progress"]

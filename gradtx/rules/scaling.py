@@ -20,6 +20,8 @@ ASCENT_HINT = "For gradient ascent, put gradtx.scale(-1) first in the chain."
 class identity(GradientTransformation):
     """Passes the gradient on."""
 
+    takes_rows = True
+
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
         return grads
 

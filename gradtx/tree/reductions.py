@@ -1,5 +1,8 @@
 """Reductions over all the leaves of a pytree, taken in at least 32 bits."""
 
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import chex
@@ -9,17 +12,28 @@ import numpy as np
 from jax import Array, lax
 
 from gradtx.numerics import (
+    MAX_COUNT,
     abs_sq,
     cast,
     computed_if,
-    contract,
     reread,
     safe_divide,
     safe_sqrt,
     straight_through,
     widen,
+    widest_real_dtype,
     working_dtype,
 )
+from gradtx.numerics.reductions import local_contract
+from gradtx.numerics.shards import (
+    Axes,
+    add_shards,
+    explicit_spec,
+    spanned_axes,
+    varying,
+    varying_along,
+)
+from gradtx.tree.sparse import Entries, SparseRows, densified, is_sparse
 
 PyTree = Any
 
@@ -44,14 +58,15 @@ def flatten(tree: PyTree, is_leaf: Any = None) -> tuple[list[Any], Any]:
 
 def vdot(tree_x: PyTree, tree_y: PyTree) -> Array:
     """The real part of the inner product of two trees."""
-    xs, ys = _float_leaves(tree_x), _float_leaves(tree_y)
+    xs, ys = _float_leaves(tree_x, densified), _float_leaves(tree_y, densified)
     chex.assert_trees_all_equal_shapes(xs, ys, exception_type=ValueError)
-    return _add_up([_batch_vdot([xs[i] for i in b], [ys[i] for i in b]) for b in _batches(xs)])
+    return _vdot(xs, ys, [a | b for a, b in zip(spanned_axes(xs), spanned_axes(ys), strict=True)])
 
 
 def scaled_norm(tree: PyTree) -> ScaledNorm:
     """The Euclidean norm of all leaves together, safe from overflow and underflow."""
-    return _scaled_norm(_float_leaves(tree))
+    leaves = _float_leaves(tree, _nonzeros)
+    return _scaled_norm(leaves, tuple(spanned_axes(leaves)))
 
 
 def global_norm(updates: PyTree) -> Array:
@@ -72,8 +87,25 @@ def all_finite(tree: PyTree) -> Array:
     return jnp.isfinite(scaled_norm(lax.stop_gradient(tree)).value)
 
 
-def _float_leaves(tree: PyTree) -> list[Array]:
-    typed = [(x, jnp.result_type(x)) for x in jax.tree.leaves(tree)]
+def add_leaves(terms: Sequence[Array], axes: Sequence[Axes]) -> Array:
+    """The sum of terms that may each be one shard's part, with one exchange for each kind."""
+    kinds = {
+        kind: [x for x, its in zip(terms, axes, strict=True) if its == kind]
+        for kind in dict.fromkeys(axes)
+    }
+    return _add_up([add_shards(_add_up(parts), kind) for kind, parts in kinds.items()])
+
+
+def _nonzeros(sparse: Any) -> Array:
+    if isinstance(sparse, SparseRows) and sparse.shape is None:
+        row = jnp.shape(sparse.values)[jnp.ndim(jnp.asarray(sparse.rows)) :]
+        sparse = dataclasses.replace(sparse, shape=(MAX_COUNT, *row))
+    return Entries.merged(sparse)[1]
+
+
+def _float_leaves(tree: PyTree, read_sparse: Callable[[Any], Array]) -> list[Array]:
+    leaves = [read_sparse(x) if is_sparse(x) else x for x in jax.tree.leaves(tree, is_sparse)]
+    typed = [(x, jnp.result_type(x)) for x in leaves]
     numbers = [(x, t) for x, t in typed if jnp.issubdtype(t, jnp.number)]
     return [cast(x, t if jnp.issubdtype(t, jnp.inexact) else jnp.float32) for x, t in numbers]
 
@@ -85,14 +117,20 @@ def _add_up(terms: list[Array]) -> Array:
     return _add_up(terms[::2]) + _add_up(terms[1::2])
 
 
-def _batches(leaves: list[Array]) -> list[list[int]]:
+def _vdot(xs: list[Array], ys: list[Array], axes: Sequence[Axes]) -> Array:
+    batches = _batches(xs, axes)
+    terms = [_batch_vdot([xs[i] for i in b], [ys[i] for i in b]) for b in batches]
+    return add_leaves(terms, [axes[b[0]] for b in batches])
+
+
+def _batches(leaves: list[Array], axes: Sequence[Axes]) -> list[list[int]]:
     """Positions of leaves to reduce together, since a small leaf is not worth a kernel."""
     groups: dict[Any, list[int]] = {}
     for i, leaf in enumerate(leaves):
         kind = jax.typeof(leaf)
         # On Auto axes, leaves of one type may be sharded differently.
         alone = leaf.size > _SMALL_LEAF or kind.sharding.mesh.auto_axes
-        groups.setdefault(i if alone else kind, []).append(i)
+        groups.setdefault(i if alone else (kind, axes[i]), []).append(i)
     n = _BATCH_LENGTH
     return [group[k : k + n] for group in groups.values() for k in range(0, len(group), n)]
 
@@ -110,7 +148,7 @@ def _contract(xs: list[Array], ys: list[Array]) -> Array:
     if len(xs) > 1:
         return _add_up([x * y for x, y in zip(xs, ys, strict=True)]).sum()
     (x,), (y,) = xs, ys
-    return contract(x, y)
+    return local_contract(x, y)
 
 
 @jax.jit
@@ -135,32 +173,65 @@ def _rescaled_sum_of_squares(xs: list[Array], scale: Array) -> Array:
     return total + lost
 
 
-@jax.custom_jvp
-def _scaled_norm(leaves: list[Array]) -> ScaledNorm:
-    batches = [[leaves[i] for i in batch] for batch in _batches(leaves)]
-    squares = _add_up([_batch_vdot(xs, xs) for xs in batches])
-    if not leaves:
-        return ScaledNorm(squares, squares + 1)
+def _is_split(x: Array) -> bool:
+    mesh = jax.typeof(x).sharding.mesh
+    return any(explicit_spec(x)) or any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
+def _safe_scale(squares: Array, leaves: list[Array]) -> Array:
+    """1, or a power of two that brings the leaves to where their squares keep their digits."""
     narrowest = min(jnp.finfo(working_dtype(x.dtype)).maxexp for x in leaves)
-    big = 2.0 ** (narrowest * 3 // 4)
+    big, one = 2.0 ** (narrowest * 3 // 4), jnp.ones_like(squares)
     too_large, too_small = squares > big * 2.0**16, squares < 2.0**16 / big
-    one = jnp.ones_like(squares)
-    scale = jnp.where(too_large, one / big, jnp.where(too_small, one * big, one))
+    return jnp.where(too_large, one / big, jnp.where(too_small, one * big, one))
+
+
+def _squares_on_one_device(leaves: list[Array], axes: Sequence[Axes]) -> tuple[Array, Array]:
+    squares = _vdot(leaves, leaves, axes)
+    scale = _safe_scale(squares, leaves)
 
     def recount() -> Array:
-        return _add_up([_rescaled_sum_of_squares(xs, scale) for xs in lax.stop_gradient(batches)])
+        batches = [[leaves[i] for i in batch] for batch in _batches(leaves, axes)]
+        return _add_up([_rescaled_sum_of_squares(xs, scale) for xs in batches])
 
-    unsafe = too_large | too_small
-    squares = computed_if(unsafe, recount, squares)
+    return computed_if(scale != 1, recount, squares), scale
+
+
+def _squares_across_devices(leaves: list[Array], axes: Sequence[Axes]) -> tuple[Array, Array]:
+    """A loop that seldom runs twice. A branch for the second pass would add exchanges."""
+
+    def count(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        scale = loop[2]
+        scaled = [_times(x, scale) for x in leaves]
+        squares = _vdot(scaled, scaled, axes)
+        return squares, scale, jnp.where(scale == 1, _safe_scale(squares, leaves), scale)
+
+    zero = jnp.zeros((), widest_real_dtype(leaves))
+    zero = varying_along(
+        zero, frozenset().union(*(varying(x) - its for x, its in zip(leaves, axes, strict=True)))
+    )
+    return lax.while_loop(lambda loop: loop[1] != loop[2], count, (zero, zero, zero + 1))[:2]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _scaled_norm(leaves: list[Array], axes: tuple[Axes, ...]) -> ScaledNorm:
+    if not leaves:
+        return ScaledNorm(jnp.zeros((), jnp.float32), jnp.ones((), jnp.float32))
+    is_split = any(axes) or any(map(_is_split, leaves))
+    measure = _squares_across_devices if is_split else _squares_on_one_device
+    squares, scale = measure(lax.stop_gradient(leaves), axes)
     return ScaledNorm(safe_sqrt(squares) / jnp.maximum(scale, 1), jnp.minimum(scale, 1))
 
 
 @_scaled_norm.defjvp
-def _scaled_norm_jvp(primals: tuple[list[Array]], tangents: tuple[list[Array]]) -> Any:
-    value, scale = _scaled_norm(lax.stop_gradient(*primals))
+def _scaled_norm_jvp(
+    axes: tuple[Axes, ...], primals: tuple[list[Array]], tangents: tuple[list[Array]]
+) -> Any:
+    value, scale = _scaled_norm(lax.stop_gradient(*primals), axes)
 
     def by_plain_operations(leaves: list[Array]) -> ScaledNorm:
         unit = [_times(_times(x, scale), safe_divide(1.0, value)) for x in leaves]
-        return ScaledNorm(straight_through(value, value * safe_sqrt(vdot(unit, unit))), scale)
+        length = safe_sqrt(_vdot(unit, unit, axes))
+        return ScaledNorm(straight_through(value, value * length), scale)
 
     return jax.jvp(by_plain_operations, primals, tangents)

@@ -1,10 +1,8 @@
 """Elementwise arithmetic that stays finite, and keeps its derivatives, at the edges."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -112,102 +110,3 @@ def round_to(x: Array, dtype: DTypeLike) -> Array:
         return rounded
     spacing = float(narrow.smallest_subnormal)
     return jnp.where(abs(x) < float(narrow.tiny), jnp.round(x / spacing) * spacing, rounded)
-
-
-@jax.custom_jvp
-def straight_through(value: Array, surrogate: Array) -> Array:
-    """`value`, with the derivatives of `surrogate`, which is computed only for their sake."""
-    return value
-
-
-@straight_through.defjvp
-def _straight_through_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> Any:
-    # Plain operations, because the gradient of a `scan` forgets the custom rules inside it.
-    value, surrogate = primals
-    nothing = jnp.where(jnp.isfinite(surrogate), surrogate - lax.stop_gradient(surrogate), 0)
-    return lax.stop_gradient(value) + nothing, tangents[1]
-
-
-@jax.custom_jvp
-def reread(x: Array) -> Array:
-    """x, as a value that XLA cannot match with earlier work.
-
-    XLA stores a subexpression that two kernels share in a buffer of its own. Whatever is computed
-    from `reread(x)` is computed afresh, inside the kernel that needs it.
-    """
-    return lax.optimization_barrier(x)
-
-
-# A differentiated step keeps its intermediates anyway, and gains from sharing them.
-reread.defjvp(lambda primals, tangents: (primals[0], tangents[0]))
-
-
-def refuse_derivatives(x: Any, reason: str) -> Any:
-    """x, which raises an error if anything that it depends on is being differentiated."""
-
-    def refuse(*_: Any) -> Any:
-        raise TypeError(reason)
-
-    identity = jax.custom_jvp(lambda x: x)
-    identity.defjvp(refuse)
-    return identity(x)
-
-
-def after(x: Array, *others: Array) -> Array:
-    """x, computed only once `others` are. It is NaN where they are.
-
-    XLA then overwrites x's slot after its last reader, and need not copy the old value first.
-    """
-    return jnp.where(functools.reduce(jnp.logical_or, map(jnp.isnan, others)), jnp.nan, x)
-
-
-def sum_of_squares(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    """Σ|x|², over some axes or all."""
-    return jnp.sum(abs_sq(x), axis, keepdims=keepdims)
-
-
-def norm(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    """√Σ|x|², whose derivatives are 0 at 0."""
-    return safe_sqrt(sum_of_squares(x, axis, keepdims))
-
-
-def root_mean_square(x: Array) -> Array:
-    """√mean|x|², which is 0 for an empty array."""
-    return norm(x) / max(x.size, 1) ** 0.5
-
-
-def contract(x: Array, y: Array) -> Array:
-    """Σ x·y over all axes of y, which are the last of x."""
-    # A contraction stores no products, and taking all axes at once gathers no shards.
-    sharding = jax.typeof(y).sharding
-    whole = sharding.update(spec=jax.P()) if any(sharding.spec) else None
-    return jnp.tensordot(x, y, y.ndim, precision="highest", out_sharding=whole)
-
-
-def gathered(x: Array) -> Array:
-    """x whole on every device, if it is split along Explicit mesh axes."""
-    sharding = jax.typeof(x).sharding
-    return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
-
-
-def sharded_like(x: Array, other: Array) -> Array:
-    """x split along the Explicit mesh axes that another array of its shape is."""
-    sharding = jax.typeof(other).sharding
-    return jax.reshard(x, sharding) if any(sharding.spec) and x.shape == other.shape else x
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_lane(flag: Array) -> Array:
-    return flag
-
-
-_in_any_lane.def_vmap(lambda _size, _batched, flag: (_in_any_lane(flag.any()), False))
-
-
-def computed_if(flag: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
-    """`compute()` if `flag`. Unlike `lax.cond`, it skips needless work under `vmap` too."""
-
-    def chosen() -> Any:
-        return jax.tree.map(functools.partial(jnp.where, flag), compute(), otherwise)
-
-    return lax.cond(_in_any_lane(flag), chosen, lambda: otherwise)

@@ -1,0 +1,153 @@
+"""Slots in 8 or 16 bits: an integer code for each element, and a scale for each block.
+
+An element is ±scale·(code/largest code)⁴. That is fine near the block's largest element, and still
+spans the range of a squared gradient.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gradtx.numerics import cast, gathered, refuse_derivatives, safe_divide, working_dtype
+from gradtx.numerics.shards import device_count, explicit_spec, resharded, sharded_like
+from gradtx.tree.sparse import Entries
+
+Quantized = dict[str, Array]
+CODES, SCALES = "block_codes", "block_scales"
+SMALLEST_LEAF = 4096
+
+_BLOCK_SIZE = 64
+_NO_DERIVATIVE = (
+    "quantize_state cannot be differentiated through its state, since rounding has no useful "
+    "derivative. Differentiate the optimizer without it, or use evolution strategies."
+)
+
+
+def is_quantized(x: Any) -> bool:
+    return type(x) is dict and CODES in x
+
+
+def blank(x: Array, code_type: np.dtype) -> Quantized:
+    """The shapes and types in which x would be stored."""
+    counts = [size // side for size, side in zip(x.shape, _block_shape(x), strict=True)]
+    return {
+        CODES: jnp.zeros_like(x, code_type),
+        SCALES: resharded(jnp.zeros(counts, working_dtype(x.dtype)), explicit_spec(x)),
+    }
+
+
+def _block_shape(x: Array) -> list[int]:
+    """A block that lies within a shard if any axis is split up to eight ways, or as x now is.
+
+    So the usual meshes all store the same shapes. Only an awkward shape allows for fewer shards.
+    """
+    for shards in (8, 4, 2, 1):
+        block: list[int] = []
+        for size, axes in zip(x.shape[::-1], explicit_spec(x)[::-1], strict=True):
+            piece = size // math.gcd(size, math.lcm(shards, device_count(x, axes)))
+            missing = math.ceil(_BLOCK_SIZE / math.prod(block))
+            block.insert(0, next((n for n in range(missing, piece) if piece % n == 0), piece))
+        if math.prod(block) >= _BLOCK_SIZE:
+            break
+    return block
+
+
+def decoded(stored: Quantized) -> Array:
+    """The values that codes and scales stand for."""
+    codes, scales = _aligned(jnp.asarray(stored[CODES]), jnp.asarray(stored[SCALES]))
+    share = codes.astype(scales.dtype) * (1 / np.iinfo(codes.dtype).max)
+    return sharded_like(share * abs(share) * share**2 * _spread(scales, codes), stored[CODES])
+
+
+def encoded(x: Array, like: Quantized, step: Any = None, keep_nonzero: bool = False) -> Quantized:
+    """x in the form of `like`.
+
+    With a step number, each element is rounded up or down at random, so that it is right on
+    average and a slow average does not stall. `keep_nonzero` suits a value that will be a divisor.
+    """
+    x = refuse_derivatives(cast(x, like[SCALES].dtype), _NO_DERIVATIVE)
+    x, scales = _aligned(sharded_like(x, like[CODES]), like[SCALES])
+    scales = _largest(x, scales.shape)
+    largest = np.iinfo(like[CODES].dtype).max
+    power = safe_divide(abs(x), _spread(scales, x)) * float(largest) ** 4
+    below = jnp.floor(jnp.sqrt(jnp.sqrt(power)))
+    threshold = 0.5 if step is None else _dither(x, step)
+    up = power > below**4 + threshold * ((below + 1) ** 4 - below**4)
+    size = jnp.clip(below + up.astype(x.dtype), (x != 0).astype(x.dtype) * keep_nonzero, largest)
+    codes = jnp.where(x < 0, -size, size).astype(like[CODES].dtype)
+    return jax.tree.map(sharded_like, {CODES: codes, SCALES: scales}, like)
+
+
+def _aligned(x: Array, scales: Array) -> tuple[Array, Array]:
+    """Both with one sharding, in which no block is split."""
+    spec = explicit_spec(x)
+    if any(n % device_count(x, axes) for n, axes in zip(scales.shape, spec, strict=True)):
+        return gathered(x), gathered(scales)
+    return x, resharded(scales, spec)
+
+
+def _reshaped(x: Array, shape: Any, spec: Any) -> Array:
+    sharding = jax.typeof(x).sharding.update(spec=jax.P(*spec)) if any(spec) else None
+    return lax.reshape(x, tuple(shape), out_sharding=sharding)
+
+
+def _in_blocks(x: Array, counts: tuple[int, ...]) -> Array:
+    """x with each axis split in two: which block, and where in it."""
+    shape = [n for size, count in zip(x.shape, counts, strict=True) for n in (count, size // count)]
+    return _reshaped(x, shape, [axes for split in explicit_spec(x) for axes in (split, None)])
+
+
+def _spread(scales: Array, x: Array) -> Array:
+    blocks = jnp.zeros_like(_in_blocks(x, scales.shape), scales.dtype)
+    each = jnp.expand_dims(scales, range(1, blocks.ndim, 2)) + blocks
+    return _reshaped(each, x.shape, explicit_spec(x))
+
+
+def _largest(x: Array, counts: tuple[int, ...]) -> Array:
+    # XLA fuses a reduction with two results, so this one stores no float32 copy of x.
+    blocks, zero = _in_blocks(x, counts), np.zeros((), x.dtype)
+
+    def both(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return jnp.maximum(a[0], b[0]), jnp.maximum(a[1], b[1])
+
+    return jnp.maximum(*lax.reduce((blocks, -blocks), (zero, zero), both, range(1, blocks.ndim, 2)))
+
+
+def _dither(x: Array, step: Array) -> Array:
+    """Numbers in [0, 1) that are spread more evenly over steps and places than random ones."""
+    phase = step.astype(jnp.uint32) * np.uint32(0x9E3779B9)  # 2³² over the golden ratio
+    for axis in range(x.ndim):
+        stride = np.uint32(0xC13FA9A9 ** (axis + 1) % 2**32)
+        phase += lax.broadcasted_iota(jnp.uint32, x.shape, axis) * stride
+    return ((phase >> 8).astype(jnp.int32).astype(x.dtype) + 0.5) * 2.0**-24
+
+
+def take_rows(stored: Quantized, entries: Entries) -> Array:
+    """`entries.take`, decoding only the blocks that those rows lie in."""
+    bands, _, place = _bands(stored, entries)
+    return entries.masked(decoded(bands)[place])
+
+
+def put_rows(stored: Quantized, entries: Entries, values: Array, **rounding: Any) -> Quantized:
+    """`entries.put`, encoding only those blocks."""
+    bands, groups, place = _bands(stored, entries)
+    new = encoded(decoded(bands).at[place].set(values), bands, **rounding)
+    return {k: groups[k].put(stored[k], new[k]) for k in stored}
+
+
+def _bands(stored: Quantized, entries: Entries) -> tuple[Quantized, dict[str, Entries], Array]:
+    """The bands of blocks that hold some rows, where they lie, and each row's place among them."""
+    rows, count = entries.indices[:, 0], len(stored[SCALES])
+    height = len(stored[CODES]) // count
+    touched = jnp.unique(rows // height, size=len(rows), fill_value=count)
+    members = (touched[:, None] * height + jnp.arange(height)[None]).reshape(-1, 1)
+    groups = {
+        CODES: Entries(members, stored[CODES].shape),
+        SCALES: Entries(touched[:, None], stored[SCALES].shape),
+    }
+    place = jnp.searchsorted(touched, rows // height) * height + rows % height
+    return {k: groups[k].take(stored[k]) for k in stored}, groups, place

@@ -1,0 +1,70 @@
+"""The forms in which one array may be stored. Each says what it is, so any of them can be read."""
+
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx.core import quantized
+from gradtx.core.quantized import is_quantized
+from gradtx.numerics import cast
+from gradtx.numerics.shards import explicit_spec, resharded
+from gradtx.tree import PyTree
+
+_PADDED = re.compile(r"padded_from_([\dx]+)")
+
+
+def is_padded(x: Any) -> bool:
+    return type(x) is dict and len(x) == 1 and bool(_PADDED.fullmatch(str(*x)))
+
+
+def is_record(x: Any) -> bool:
+    """Whether x is a dict that stands for one array."""
+    return is_padded(x) or is_quantized(x)
+
+
+def padded(x: Array, shape: tuple[int, ...]) -> Any:
+    """x with zeros after it up to `shape`, under a key that tells its own shape."""
+    if x.shape == shape:
+        return x
+    widths = [(0, new - old) for new, old in zip(shape, x.shape, strict=True)]
+    return {"padded_from_" + "x".join(map(str, x.shape)): jnp.pad(_whole_along(x, shape), widths)}
+
+
+def unpadded(tree: PyTree) -> PyTree:
+    def cut(x: Any) -> Any:
+        if not is_padded(x):
+            return x
+        ((key, array),) = x.items()
+        shape = tuple(map(int, key.removeprefix("padded_from_").split("x")))
+        return _whole_along(jnp.asarray(array), shape)[tuple(map(slice, shape))]
+
+    return jax.tree.map(cut, tree, is_leaf=is_padded)
+
+
+def _whole_along(x: Array, shape: tuple[int, ...]) -> Array:
+    """x, gathered along the axes on which its shape is not this one."""
+    sides = zip(explicit_spec(x), x.shape, shape, strict=True)
+    return resharded(x, [entry if old == new else None for entry, old, new in sides])
+
+
+def plain(tree: PyTree) -> PyTree:
+    """The tree with an array in the place of each record."""
+
+    def read(x: Any) -> Any:
+        return quantized.decoded(x) if is_quantized(x) else x
+
+    return jax.tree.map(read, unpadded(tree), is_leaf=is_quantized)
+
+
+def stored_like(x: Array, like: Any) -> Any:
+    """x in the form and the types of a stored array or record."""
+    if is_quantized(like):
+        codes = quantized.encoded(x, unpadded(like), keep_nonzero=True)
+        return {k: stored_like(codes[k], like[k]) for k in like}
+    if is_padded(like):
+        (array,) = like.values()
+        return padded(cast(x, array.dtype), array.shape)
+    return cast(x, like.dtype)

@@ -1,0 +1,104 @@
+"""Arrays that are split between devices: by their type, or by hand in `shard_map` and `pmap`."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array, lax
+
+Axes = frozenset[Hashable]
+
+
+class Span(NamedTuple):
+    """For each leaf that is being worked on, the manual axes along which it is one shard."""
+
+    axes: tuple[Axes, ...] = ()
+    typed: bool = False
+    """Whether an array's type tells its manual axes, as it does not under `pmap`."""
+
+
+spanning = jax.make_user_context(Span())
+"""The context in which reductions take in the other shards too."""
+
+
+def varying(x: Any) -> Axes:
+    """The manual axes along which x may differ."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def varying_along(x: Array, axes: Axes) -> Array:
+    """x, typed as differing along these manual axes too."""
+    missing = axes - varying(x)
+    return lax.pcast(x, _ordered(missing), to="varying") if missing else x
+
+
+def spanned_axes(arrays: Sequence[Array]) -> list[Axes]:
+    """For each array, the manual axes that a reduction over it has to span."""
+    declared, typed = spanning.value
+    if len(declared) != len(arrays):
+        if len(set(declared)) > 1 and not typed:
+            raise ValueError(
+                "across_shards: some leaves are replicated, and under pmap only their place tells "
+                "which. Reduce over the whole tree at once, or use shard_map."
+            )
+        declared = (frozenset().union(*declared),) * len(arrays)
+    return [axes & varying(x) if typed else axes for x, axes in zip(arrays, declared, strict=True)]
+
+
+def add_shards(part: Array, axes: Axes) -> Array:
+    """The sum of each shard's `part`."""
+    return lax.psum(part, _ordered(axes)) if axes else part
+
+
+def shard_count(x: Array) -> int:
+    """How many shards the leaf has that x is one of. It is 1 outside `across_shards`."""
+    return math.prod(map(lax.axis_size, *spanned_axes([x])))
+
+
+def _ordered(axes: Axes) -> tuple[Hashable, ...]:
+    # A set's order differs between processes, which must all compile the same program.
+    return tuple(sorted(axes, key=str))
+
+
+def resharded(x: Array, spec: Any) -> Array:
+    """x split along Explicit mesh axes as `spec` says."""
+    sharding = jax.typeof(x).sharding
+    spec = (*spec, *[None] * (x.ndim - len(spec)))
+    return x if spec == explicit_spec(x) else jax.reshard(x, sharding.update(spec=jax.P(*spec)))
+
+
+def explicit_spec(x: Any) -> tuple[Any, ...]:
+    """For each axis of x, the Explicit mesh axes that split it, or `None`."""
+    spec = tuple(jax.typeof(x).sharding.spec)
+    return spec + (None,) * (x.ndim - len(spec))
+
+
+def gathered(x: Array) -> Array:
+    """x whole on every device, if it is split along Explicit mesh axes."""
+    return resharded(x, ())
+
+
+def sharded_like(x: Array, other: Any) -> Array:
+    """x split along the Explicit mesh axes that another array of its shape is."""
+    return resharded(x, explicit_spec(other)) if x.shape == other.shape else x
+
+
+def spread_like(x: Array, other: Array) -> Array:
+    """x split along the Explicit mesh axes of an array of another shape, where they divide it."""
+    spec: list[Any] = [None] * x.ndim
+    for entry in filter(None, explicit_spec(other)):
+        free = [n for n in range(x.ndim) if spec[n] is None]
+        if even := [n for n in free if x.shape[n] % device_count(other, entry) == 0]:
+            spec[even[0]] = entry
+    return resharded(x, spec)
+
+
+def mesh_axes(entry: Any) -> tuple[Any, ...]:
+    """One entry of a partition spec, or an `axis` argument, as a tuple of names."""
+    return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+
+
+def device_count(x: Any, entry: Any) -> int:
+    """Into how many parts an entry of a partition spec splits an axis, on x's mesh."""
+    return math.prod(jax.typeof(x).sharding.mesh.shape[name] for name in mesh_axes(entry))
