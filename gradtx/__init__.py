@@ -39,7 +39,7 @@ from gradtx.core.paired import LookaheadParams
 from gradtx.core.rule import Rule
 from gradtx.core.state import State
 from gradtx.core.transformation import GradientTransformation
-from gradtx.interop import to_optax
+from gradtx.interop import from_optax, from_torch, to_optax
 from gradtx.optimizers.adam import adam, adamw, amsgrad, nadam, nadamw, radam
 from gradtx.optimizers.adam_variants import adabelief, adamax, adamaxw, adan, ademamix, adopt, yogi
 from gradtx.optimizers.classic import adadelta, adagrad, rmsprop, sgd
@@ -202,6 +202,8 @@ __all__ = [
     "exponential_decay",
     "flatten",
     "freeze",
+    "from_optax",
+    "from_torch",
     "fromage",
     "galore",
     "get_hyperparameter",

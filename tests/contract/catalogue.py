@@ -9,7 +9,7 @@ import pytest
 import gradtx
 
 NOT_TRANSFORMATIONS = {
-    *("apply_updates", "by_path", "global_norm", "to_optax"),
+    *("apply_updates", "by_path", "global_norm", "from_optax", "from_torch", "to_optax"),
     *("get_hyperparameter", "hyperparameters", "set_hyperparameter"),
     *("skip_large_updates", "skip_not_finite", "learning_rate_adaption"),
     *("data", "decay_rate", "hyper", "number", "static"),

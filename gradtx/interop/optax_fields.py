@@ -1,0 +1,264 @@
+"""Filling one link's entry from optax's fields: by name, or by a conversion where they differ."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx.core.hyper import value_at
+from gradtx.core.layout import Layout
+from gradtx.core.rule import Rule
+from gradtx.interop.clock import Clock
+from gradtx.interop.entries import Entry
+from gradtx.interop.target import Site
+from gradtx.numerics import abs_sq, safe_divide, widen
+
+Values = dict[int, Any]
+"""A params-shaped tree's arrays, by the leaves' positions."""
+AS_IT_IS = object()
+"""Stands for a value that is stored already, or that each step overwrites before it reads it."""
+
+
+@dataclasses.dataclass
+class Pair:
+    """A link of gradtx's, and the state of its counterpart in optax."""
+
+    site: Site
+    entry: Entry
+    clock: Clock
+    idle: frozenset[int]
+    """The leaves that never move. optax keeps state for them, and gradtx does not."""
+
+    def fill(self, converted: dict[str, Any]) -> None:
+        """Stores the converted values, and takes all others from the fields of their names."""
+        site = self.site
+        slots = site.link.slots() if isinstance(site.link, Rule) else {}
+        for name in site.own or ():
+            if name not in converted:
+                value = self.leaves(name) if name in slots else self.entry[name].take()
+            elif (value := converted[name]) is AS_IT_IS:
+                continue
+            (site.put_leaves if isinstance(value, dict) else site.put)(name, value)
+
+    def leaves(self, name: str, field: Entry | None = None) -> Values:
+        """The arrays for a slot, from the field of that name or from another one."""
+        found = self.leaf_entries(name, field or self.entry[name])
+        return {i: self._joined(entry, i) for i, entry in found.items()}
+
+    def leaf_entries(self, name: str, field: Entry) -> dict[int, Entry]:
+        layout, wanted, found = self.site.scope.layout, self.site.slot(name), {}
+        for i, path in enumerate(layout.paths):
+            entry = field.find(path)
+            if entry is None or not any(entry.arrays()):
+                if i in wanted:
+                    raise self.site.scope.error(
+                        f"{field.place} has nothing for {layout.describe(i)}, for which "
+                        f"{self.site.link.name} keeps state. The params, masks or labels differ."
+                    )
+            elif i in wanted:
+                found[i] = entry
+            elif self._is_unneeded(entry, i):
+                entry.discard()
+        return found
+
+    def _is_unneeded(self, entry: Entry, index: int) -> bool:
+        if index in self.site.scope.members:
+            # Where a leaf has no use for a slot, as for Adafactor's factors, optax keeps a dummy.
+            return entry.is_array and np.size(entry.value) <= 1 and not np.any(entry.value)
+        return index in self.idle and self.site.scope.layout.leaves[index] is not None
+
+    def _joined(self, entry: Entry, index: int) -> Any:
+        """An array, or the two that `split_real_and_imaginary` has made of a complex one."""
+        if entry.children.keys() != {"real", "imaginary"}:
+            return entry.take()
+        parts = [entry["real"].take(), entry["imaginary"].take()]
+        param = self.site.scope.require_params(self.site.link.name)[index]
+        if jnp.iscomplexobj(param):
+            raise self.site.scope.error(
+                f"{entry.place} comes from split_real_and_imaginary, which tx does not have there."
+            )
+        return jnp.stack(parts, max(np.ndim(parts[0]) + 1 - param.ndim, 0))
+
+    def tree_like(self, fresh: Any, entry: Entry) -> Any:
+        """Any tree, with each array taken from the same path in `entry`."""
+        layout, values = Layout(fresh), {}
+        for i, (path, leaf) in enumerate(zip(layout.paths, layout.leaves, strict=True)):
+            if leaf is None:
+                continue
+            if (found := entry.find(path)) is None:
+                raise self.site.scope.error(
+                    f"{entry.place} lacks {'/'.join(path)!r}, which {self.site.link.name} keeps."
+                )
+            values[i] = self.site.fitted(found.take(), leaf, found.place)
+        return layout.build(values)
+
+    def put_tree(self, name: str) -> object:
+        """Fills in a tree that a function of the user's has shaped."""
+        self.site.own[name] = self.tree_like(self.site.own[name], self.entry[name])
+        return AS_IT_IS
+
+    def phase(self, field: str, period: int) -> int:
+        """Reads a counter that wraps around."""
+        phase = self.entry[field].take_number()
+        self.clock.phases[self.entry[field].place] = phase, period
+        return phase
+
+
+def _wide(x: Any) -> Any:
+    return widen(jnp.asarray(x))
+
+
+def _variance(pair: Pair) -> dict[str, Any]:
+    """optax keeps the mean square, and gradtx what is left of it without the squared mean."""
+    site = pair.site
+    site.put_leaves("mu", pair.leaves("mu"))
+    site.put_leaves("variance", pair.leaves("variance", pair.entry["nu"]))
+    mu, nu = site.slot("mu"), site.slot("variance")
+    weights = dict.fromkeys(mu, 1.0)
+    if site.link.bias_correction:
+        count = pair.entry["count"].number()
+        last_step = site.scope.replace(count=jnp.asarray(max(count - 1, 0)))
+        decays = last_step.per_leaf(site.link.decay, "decay", mu)
+        weights = {i: 1 - decay**count for i, decay in decays.items()}
+    variance = {i: jnp.maximum(nu[i] - safe_divide(abs_sq(mu[i]), weights[i]), 0) for i in mu}
+    return {"mu": AS_IT_IS, "variance": variance}
+
+
+def _window(pair: Pair) -> dict[str, Any]:
+    link, entry = pair.site.link, pair.entry
+    seen, made = entry["mini_step"].number(), entry["gradient_step"].number()
+    length = max(int(np.ceil(value_at(link.every_k_schedule, jnp.asarray(made)))), 1)
+    if seen >= length:
+        raise pair.site.scope.error(
+            f"{entry['mini_step'].place} is {seen}, but a window of MultiSteps has {length} steps."
+        )
+    # optax keeps the mean so far, and gradtx that mean's share of the whole window's.
+    share = seen / length if link.use_grad_mean else 1
+    return {
+        "length": length,
+        "acc_grads": {i: _wide(x) * share for i, x in pair.leaves("acc_grads").items()},
+        "spent": np.full(pair.site.own["spent"].shape, seen == 0),
+        "skip_state": pair.put_tree("skip_state"),
+    }
+
+
+def _history(pair: Pair) -> dict[str, Any]:
+    """L-BFGS keeps the inner products that optax computes anew at each step."""
+    site, entry = pair.site, pair.entry
+    site.put_leaves("s", pair.leaves("s", entry["diff_params_memory"]))
+    site.put_leaves("y", pair.leaves("y", entry["diff_updates_memory"]))
+    site.put_leaves("updates", pair.leaves("updates"))
+    entry["weights_memory"].discard()
+    size, count = site.link.memory_size, entry["count"].number()
+    s, y = site.slot("s"), site.slot("y")
+    g = {i: x[None] for i, x in site.slot("updates").items()}
+
+    def products(rows: Values, columns: Values) -> np.ndarray:
+        total = np.zeros((size, 1 if columns is g else size))
+        for i, x in rows.items():
+            axes = (tuple(range(1, x.ndim)),) * 2
+            total += np.real(jnp.tensordot(x, columns[i].conj(), axes, precision="highest"))
+        return total
+
+    by_age = np.ix_(*[(np.arange(size) + count - 1) % size] * 2)
+    return dict.fromkeys(("s", "y", "updates", "gamma", "weights"), AS_IT_IS) | {
+        "seen": dict.fromkeys(s, count > 0),
+        "sy": np.triu(products(s, y)[by_age]),
+        "yy": products(y, y)[by_age],
+        "products": np.hstack([products(s, g), products(y, g)]).T,
+    }
+
+
+def _search(pair: Pair) -> dict[str, Any]:
+    converted = {name: x.take() for name, x in pair.entry["info"].children.items()}
+    return converted | ({"grad": pair.leaves("grad")} if "grad" in pair.site.own else {})
+
+
+def _bounds(pair: Pair) -> dict[str, Any]:
+    found = pair.leaf_entries("mu", pair.entry["mu"])
+    return {"mu": {i: jnp.hstack([x.take() for x in found[i].in_order()]) for i in found}}
+
+
+def _distance(pair: Pair) -> dict[str, Any]:
+    sums = pair.leaves("grad_sum_of_squares")
+    return {"grad_sum_of_squares": {i: x.squeeze() for i, x in sums.items()}}
+
+
+def _plateau(pair: Pair) -> dict[str, Any]:
+    seen = pair.entry["count"].take_number()
+    return {"seen": seen, "total": _wide(pair.entry["avg_value"].take()) * seen}
+
+
+def _climb(pair: Pair) -> dict[str, Any]:
+    if pair.site.own is None:
+        return {}
+    climbing = pair.entry["steps_since_sync"].number() > 0
+    return {"cache": pair.leaves("cache"), "away": dict.fromkeys(pair.site.slot("away"), climbing)}
+
+
+def _muon(pair: Pair) -> dict[str, Any]:
+    theirs, ours = pair.entry["ns_coeffs"].take(), pair.site.link.ns_coeffs
+    if np.shape(theirs) != np.shape(ours) or not np.allclose(_wide(theirs), ours, rtol=1e-2):
+        raise pair.site.scope.error(f"the optax state has ns_coeffs={theirs}, but tx has {ours}.")
+    return {}
+
+
+def _optimism(pair: Pair) -> dict[str, Any]:
+    if (first := pair.entry["is_initial_step"]).take_number():
+        pair.clock.readings[first.place] = 0
+    pair.clock.at_least = 1
+    return {}
+
+
+def _begun(pair: Pair) -> dict[str, Any]:
+    # Rprop resets its sizes at the count 0, and treats all later counts alike.
+    pair.clock.at_least = 1
+    return {}
+
+
+def _cycle(pair: Pair) -> dict[str, Any]:
+    pair.phase("count", pair.site.link.k)
+    return {}
+
+
+def _averaging(pair: Pair) -> dict[str, Any]:
+    counter = pair.entry["step_count"]
+    pair.clock.readings[f"{counter.place} - 1"] = counter.take_number() - 1
+    return {}
+
+
+def _snapshot(pair: Pair) -> dict[str, Any]:
+    return {"measurement": pair.put_tree("measurement"), "measure_states": AS_IT_IS}
+
+
+def _momentum(pair: Pair) -> dict[str, Any]:
+    if pair.site.link.dampening is not None:
+        pair.clock.needed_by = "trace's dampening"
+    return {}
+
+
+CONVERSIONS: dict[str, Callable[[Pair], dict[str, Any]]] = {
+    "MultiSteps": _window,
+    "apply_every": _cycle,
+    "dadapt_step": lambda pair: {"last_rate": AS_IT_IS},
+    "hutchinson_estimator_diag_hessian": lambda pair: {"rng_key": pair.entry["key"].take()},
+    "mechanize": lambda pair: {"last_scale": AS_IT_IS},
+    "prodigy_step": lambda pair: {"last_rate": AS_IT_IS},
+    "reduce_on_plateau": _plateau,
+    "sam": _climb,
+    "scale_by_backtracking_linesearch": _search,
+    "scale_by_distance_over_gradients": _distance,
+    "scale_by_lbfgs": _history,
+    "scale_by_muon": _muon,
+    "scale_by_optimistic_gradient": _optimism,
+    "scale_by_rprop": _begun,
+    "scale_by_sm3": _bounds,
+    "scale_by_stddev": _variance,
+    "scale_by_zoom_linesearch": _search,
+    "schedule_free": _averaging,
+    "snapshot": _snapshot,
+    "trace": _momentum,
+}
+"""For each link that needs it, the values of its entry that are not optax's as they stand."""
