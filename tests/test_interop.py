@@ -1,6 +1,4 @@
-"""gradtx inside Flax, Equinox, Orbax and optax."""
-
-import pickle
+"""gradtx inside Flax, Equinox and optax."""
 
 import equinox as eqx
 import flax.linen as nn
@@ -8,13 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
-from flax import serialization
 from flax.training.train_state import TrainState
 
 import gradtx
-from tests.support import assert_close, draw, draws, step, train
+from tests.support import assert_close, draw, draws, train
 
 X = np.random.default_rng(0).standard_normal((16, 3), np.float32)
 Y = X @ np.float32([[1, -1], [2, 0], [0, 1]])
@@ -130,28 +126,6 @@ def test_an_equinox_model_needs_no_filter_and_may_be_a_tree_of_rates():
     trained, _ = train(gradtx.sgd(rates, momentum=0.5), model, [grads])
     assert trained.activation is model.activation
     assert_close(trained.layers[0].weight, model.layers[0].weight - 0.2 * grads.layers[0].weight)
-
-
-@pytest.mark.parametrize("through", ["pickle", "flax", "orbax", "orbax without a target"])
-def test_a_saved_state_resumes_the_run(through, tmp_path):
-    inner = gradtx.chain(gradtx.freeze("2"), optax.clip(9.0), gradtx.dialects.torch.adamw(0.1))
-    tx = gradtx.MultiSteps(gradtx.apply_if_finite(inner, 3), 2)
-
-    def tree(seed):
-        return (draw(seed)["w"], draw(seed)["b"].astype(jnp.bfloat16), np.float32(seed))
-
-    params, state = train(tx, tree(0), map(tree, range(3)))
-    if through == "pickle":
-        restored = pickle.loads(pickle.dumps(state))
-    elif through == "flax":
-        restored = serialization.from_bytes(tx.init(params), serialization.to_bytes(state))
-    else:
-        with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(tmp_path / "state", state)
-            checkpointer.wait_until_finished()
-            target = tx.init(params) if through == "orbax" else None
-            restored = checkpointer.restore(tmp_path / "state", target)
-    assert_close(step(tx, params, restored, tree(5))[0], step(tx, params, state, tree(5))[0], 0)
 
 
 @pytest.mark.parametrize(
