@@ -129,6 +129,8 @@ from gradtx.schedules import (
     warmup_inverse_sqrt_schedule,
     warmup_stable_decay_schedule,
 )
+from gradtx.summaries.overview import summary
+from gradtx.summaries.table import Summary
 from gradtx.tree import PyTree, global_norm, incremental_update, periodic_update
 
 # The names that programs written for optax use in their annotations.
@@ -157,6 +159,7 @@ __all__ = [
     "Schedule",
     "Slot",
     "State",
+    "Summary",
     "Updates",
     "adabelief",
     "adadelta",
@@ -314,6 +317,7 @@ __all__ = [
     "stateless",
     "stateless_with_tree_map",
     "static",
+    "summary",
     "to_optax",
     "trace",
     "tree",

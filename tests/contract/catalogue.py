@@ -9,7 +9,7 @@ import pytest
 import gradtx
 
 NOT_TRANSFORMATIONS = {
-    *("apply_updates", "by_path", "global_norm", "to_optax"),
+    *("apply_updates", "by_path", "global_norm", "to_optax", "summary", "Summary"),
     *("get_hyperparameter", "hyperparameters", "set_hyperparameter"),
     *("skip_large_updates", "skip_not_finite", "learning_rate_adaption"),
     *("data", "decay_rate", "hyper", "number", "static"),
@@ -34,6 +34,7 @@ def halved(updates, params):
     return jax.tree.map(lambda u: u / 2, updates)
 
 
+# The states in tests/checkpoints were saved with these values, so add to them but change none.
 ARGUMENTS = {
     "learning_rate": 0.1,
     "lr": 0.1,

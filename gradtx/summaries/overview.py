@@ -1,0 +1,59 @@
+"""`summary`, which traces an optimizer on a tree and lists what it finds."""
+
+from typing import Any
+
+import jax
+
+from gradtx.core.constants import hide_constants, show_constants
+from gradtx.core.layout import Layout
+from gradtx.core.leaves import is_float
+from gradtx.core.scope import Scope
+from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.summaries.storage import bytes_by_leaf, size_in_bytes
+from gradtx.summaries.table import Row, Summary
+from gradtx.summaries.treatment import Answer, Treatment, treatments
+from gradtx.tree import PyTree
+
+_AS_BOOL = {Answer.NO: False, Answer.UNKNOWN: None, Answer.YES: True}
+
+
+def summary(tx: Any, params: PyTree) -> Summary:
+    """For each leaf: the rules that reach it, whether it decays or is frozen, and its state's size.
+
+    It allocates nothing, and the params may be `jax.ShapeDtypeStruct`s. For a tree of many leaves,
+    print `summary(tx, params).grouped()`.
+
+    >>> tx = gradtx.adamw(1e-3, mask="kernel")
+    >>> table = gradtx.summary(tx, {"bias": jnp.zeros(4), "kernel": jnp.zeros((3, 4))})
+    >>> table["bias"].decays, table["kernel"].decays, table["kernel"].state_bytes
+    (False, True, 96)
+    """
+    try:
+        tx = as_transformation(tx)
+    except ValueError as error:
+        raise ValueError(f"summary: tx {error}") from None
+    rows: list[Row] = []
+    traceable = jax.tree.map(
+        lambda x: x if isinstance(x, jax.ShapeDtypeStruct) else hide_constants(x), params
+    )
+    jax.eval_shape(lambda traced: rows.extend(_rows(tx, show_constants(traced))), traceable)
+    return Summary(tuple(rows))
+
+
+def _rows(tx: GradientTransformation, params: PyTree) -> list[Row]:
+    state = tx.init(params)
+    layout = Layout(params.fast if tx._is_paired(params) else params)
+    floats = {i: leaf for i, leaf in enumerate(layout.leaves) if is_float(leaf)}
+    treated = treatments(tx, Scope(tx.name, layout, frozenset(floats), floats, state.count))
+    sizes, rows = bytes_by_leaf(state, layout), []
+    for i, leaf in enumerate(layout.leaves):
+        if isinstance(leaf, jax.Array):
+            rules, labels, moves, decays = treated.get(i, Treatment(moves=Answer.NO))
+            frozen = None if moves is Answer.UNKNOWN else moves is Answer.NO
+            path = "/".join(layout.paths[i])
+            name = path or "params"
+            rows.append(
+                Row(name, (path,), leaf.size, sizes[i], rules, labels, _AS_BOOL[decays], frozen)
+            )
+    rest = size_in_bytes(state) - sum(row.state_bytes for row in rows)
+    return [*rows, Row("(no leaf)", (), 0, rest)]
