@@ -13,6 +13,7 @@ nav:
       - meta.md
       - numerics.md
       - state.md
+      - checkpoints.md
       - frameworks.md
       - dialects.md
       - rules.md

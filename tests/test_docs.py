@@ -1,5 +1,6 @@
 """The examples in the README, the docs, the docstrings and the quickstart all run."""
 
+import collections
 import doctest
 import importlib
 import pkgutil
@@ -11,8 +12,11 @@ import jax.numpy as jnp
 import pytest
 
 import gradtx
+from gradtx.core.state import unpack
+from gradtx.core.transformation import Foreign
+from tests.checkpoints.released import CASES
 from tests.contract.catalogue import public_factories, required_arguments
-from tests.support import ROOT
+from tests.support import ROOT, draw
 
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -56,6 +60,31 @@ def test_the_table_of_state_sizes_is_true_and_complete():
     rows = re.findall(r"^\| (\d+) \| (.*) \|$", page, re.MULTILINE)
     listed = {name: int(size) for size, names in rows for name in re.findall(r"`(\w+)`", names)}
     assert listed == state_sizes()
+
+
+def test_the_table_of_state_entries_is_true_and_complete():
+    page = (ROOT / "docs" / "state.md").read_text("utf-8")
+    rows = re.findall(r"^\| (`.*?) \|(.*)\|$", page[page.index("| Entry |") :], re.MULTILINE)
+    listed = {name: code_words(keys) for names, keys in rows for name in code_words(names)}
+    assert listed == state_entries()
+
+
+def code_words(text):
+    return set(re.findall(r"`(\w+)`", text))
+
+
+def state_entries():
+    entries = collections.defaultdict(set)
+
+    def visit(link, node):
+        if link.stateful and not isinstance(link, Foreign):
+            entries[link.name] |= node.own.keys()
+        for pair in zip(link.parts, node.parts, strict=True):
+            visit(*pair)
+
+    for tx, _ in CASES.values():
+        visit(tx, unpack(tx, jax.eval_shape(tx.init, draw(0)).links))
+    return entries
 
 
 def state_sizes():
