@@ -132,6 +132,8 @@ from gradtx.schedules import (
     warmup_inverse_sqrt_schedule,
     warmup_stable_decay_schedule,
 )
+from gradtx.summaries.overview import summary
+from gradtx.summaries.table import Summary
 from gradtx.tree import PyTree, global_norm, incremental_update, periodic_update
 from gradtx.tree.sparse import SparseRows
 
@@ -162,6 +164,7 @@ __all__ = [
     "Slot",
     "SparseRows",
     "State",
+    "Summary",
     "Updates",
     "across_shards",
     "adabelief",
@@ -325,6 +328,7 @@ __all__ = [
     "stateless",
     "stateless_with_tree_map",
     "static",
+    "summary",
     "to_optax",
     "trace",
     "tree",

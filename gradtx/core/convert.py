@@ -4,12 +4,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx.core.layout import Layout
 from gradtx.core.state import State, as_state, unpack
-from gradtx.core.storage import plain, stored_like
+from gradtx.core.storage import is_record, plain, stored_like
 from gradtx.core.transformation import GradientTransformation
 from gradtx.tree import PyTree
+
+# Explicit axes need a jit, or a mesh that is set.
+_stored_like = jax.jit(stored_like)
 
 
 def convert_state(tx: GradientTransformation, state: State, params: PyTree) -> State:
@@ -44,10 +48,22 @@ def convert_state(tx: GradientTransformation, state: State, params: PyTree) -> S
 
 def placed_like(x: Any, like: PyTree) -> PyTree:
     """x in a buffer of its own, with the form, types and sharding of a stored array or record."""
-    whole = jax.tree.leaves(like)[0].sharding
-    whole = whole.update(spec=jax.P()) if isinstance(whole, jax.NamedSharding) else whole
-    shardings = jax.tree.map(lambda y: y.sharding, like)
-    return jax.device_put(_stored_like(jax.device_put(x, whole), like), shardings, may_alias=False)
+    if is_record(like):
+        # By way of a replica, since x may lie on another mesh.
+        model = jax.tree.leaves(like)[0]
+        whole = jax.NamedSharding(model.sharding.mesh, jax.P()) if _is_on_mesh(model) else None
+        x = _stored_like(jax.device_put(x, whole), like)
+        return jax.tree.map(placed_like, x, like)
+    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        raw = jax.random.key_data(x) if getattr(x, "dtype", None) == like.dtype else x
+        raw = placed_like(raw, jax.random.key_data(like))
+        return jax.random.wrap_key_data(raw, impl=jax.random.key_impl(like))
+    if not like.committed:
+        # Tying this array to a device would keep the user's `jit` from moving it.
+        return jnp.asarray(np.array(x, like.dtype))
+    copy = jnp.array if isinstance(x, jax.Array) else np.array
+    return jax.device_put(copy(x, like.dtype), like.sharding)
 
 
-_stored_like = jax.jit(stored_like)
+def _is_on_mesh(x: jax.Array) -> bool:
+    return isinstance(x.sharding, jax.NamedSharding)

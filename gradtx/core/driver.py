@@ -28,7 +28,8 @@ from gradtx.tree import PyTree
 _reread = jax.jit(reread)
 
 
-@jax.jit
+# A state that reads no parameter still belongs on their devices.
+@jax.jit(keep_unused=True)
 def init(tx: Link, params: PyTree) -> State:
     layout = Layout(show_constants(params))
     for i, leaf in enumerate(layout.leaves):
@@ -81,8 +82,12 @@ def _step(tx: Link, gradients: Gradients, state: State, scope: Scope) -> tuple[P
     if floats is not None and any(link.exact_params for link in tx.walk()):
         scope = scope.replace(params=unrounded.exact(floats))
 
+    if scope.params is not None:
+        scope = scope.replace(params=placement.inputs(scope.params))
+
     def working(leaves: Leaves) -> Leaves:
-        return {i: _in_working_type(g, dtypes[i]) for i, g in scope.select(leaves).items()}
+        leaves = placement.inputs(scope.select(leaves))
+        return {i: _in_working_type(g, dtypes[i]) for i, g in leaves.items()}
 
     scope = scope.replace(given=working(raw))
     node = tx.advance(scope.given, node, scope)
@@ -90,7 +95,7 @@ def _step(tx: Link, gradients: Gradients, state: State, scope: Scope) -> tuple[P
     steps = tx.emit(working(again), node, scope.replace(final=True))
 
     raw = gradients.without_examples(steps)
-    moves, sums = unrounded.add(steps, floats)
+    moves, sums = unrounded.add(steps, floats and placement.inputs(floats))
     updates = {i: cast(step, dtypes[i]) for i, step in steps.items() if i not in moves} | moves
     frozen = {i: jnp.zeros_like(g, dtypes[i]) for i, g in raw.items() if i not in updates}
     links_state = pack(tx, placement.node(tx, node))

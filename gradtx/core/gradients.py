@@ -48,7 +48,9 @@ class Gradients:
             )
         if is_float(g) or (not is_float0(g) and (param is None or is_float(param))):
             g = g if is_float(g) else g.astype(float)
-            self.raw[i] = g if param is None else varying_along(g, varying(param))
+            self.raw[i] = (
+                g if param is None else sharded_like(varying_along(g, varying(param)), param)
+            )
         else:
             # Adding False keeps any type, whichever library applies the update.
             dtype = getattr(param, "dtype", bool)

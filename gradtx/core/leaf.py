@@ -19,7 +19,14 @@ from gradtx.core.parts import NeedsDense
 from gradtx.core.quantized import is_quantized
 from gradtx.core.scope import Scope
 from gradtx.numerics import cast, real_dtype, reread, sharded_like, widen, working_dtype
-from gradtx.numerics.shards import add_shards, explicit_spec, spanned_axes, spread_like
+from gradtx.numerics.shards import (
+    add_shards,
+    explicit_spec,
+    spanned_axes,
+    spread_like,
+    varying,
+    varying_along,
+)
 
 _SMALL_LEAF = 16_384
 
@@ -117,7 +124,7 @@ def _kept(new: Array, old: Any, rule: Any, name: str, step: Array) -> Any:
     new = _checked(new, array.shape, rule, name)
     if is_quantized(old):
         return quantized.encoded(new, old, step, rule.slots()[name].real)
-    return cast(new, old.dtype)
+    return varying_along(cast(new, old.dtype), varying(old))
 
 
 # These are jitted, so that leaves of one shape are traced once.
@@ -147,7 +154,8 @@ def start(rule: Any, param: Array, bits: int | None) -> dict[str, Any]:
 
     def stored(slot: Slot, x: Array | None) -> Any:
         if x is not None and (code_type := slot.code_type(x, bits)):
-            return quantized.encoded(x, quantized.blank(x, code_type))
+            # Reread, or XLA would encode the constant while it compiles, which takes minutes.
+            return quantized.encoded(reread(x), quantized.blank(x, code_type))
         # The maths of a matrix gathers it, but what is kept between steps can stay split.
         return spread_like(x, param) if x is not None and slot.like and rule.costly else x
 
@@ -162,6 +170,19 @@ def accumulate(rule: Any, g: Array, leaf: Leaf, turn: Array | None) -> tuple[Any
     A number that is handed on comes from a reduction, whose terms XLA may store. `turn` is false,
     but makes each leaf wait for the one before, so that they all share their temporaries.
     """
+    step = functools.partial(_accumulate, rule, g, leaf, turn)
+    if not any(map(is_quantized, leaf.slots.values())):
+        return step()
+
+    def in_a_branch() -> Any:
+        # XLA for CPUs would otherwise encode again for each reader, from copies of the old codes.
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step)[1:])
+        return jax.lax.cond(leaf.step > 0, step, lambda: (leaf.slots, *blank))
+
+    return jax.lax.platform_dependent(cpu=in_a_branch, default=step)
+
+
+def _accumulate(rule: Any, g: Array, leaf: Leaf, turn: Array | None) -> tuple[Any, Any, Any]:
     g = widen(g) if turn is None else jnp.where(turn, 0, widen(g))
     new = in_precision(rule, g.dtype).accumulate(g, _opened(leaf, g))
     present = {name: old for name, old in leaf.slots.items() if old is not None}
@@ -210,7 +231,8 @@ def check_part(rule: Any, g: Array, leaf: Leaf, own: dict[str, Any], i: int, sco
         return [x for x in slots.values() if x is not None and x.shape], output
 
     parts = g, scope.on_leaf(i, first_values.eval_shape, rule, g), own, leaf.param
-    if i in scope.rows and mixes(by_rows, parts, [True] * 4):
+    flags = jax.tree.map(lambda x: x.ndim > 0 or g.ndim == 0, parts)
+    if i in scope.rows and mixes(by_rows, parts, flags):
         raise NeedsDense([i])
-    if any(scope.shards.are_parts([i])) and scope.on_leaf(i, mixes, step, parts, [True] * 4):
+    if any(scope.shards.are_parts([i])) and scope.on_leaf(i, mixes, step, parts, flags):
         scope.refuse_shards(rule.name, [i])

@@ -12,7 +12,7 @@ from jax import Array
 from gradtx.core.link import Link, Node
 from gradtx.core.reach import Reach
 from gradtx.core.scope import Leaves, Scope
-from gradtx.core.storage import padded
+from gradtx.core.storage import is_padded, padded
 from gradtx.numerics.shards import explicit_spec
 from gradtx.tree import PyTree
 
@@ -47,6 +47,16 @@ class Placement:
             )
             for name, view in views.items()
         }
+
+    def inputs(self, leaves: Leaves) -> Leaves:
+        """Gradients or params, split like their state where Explicit axes insist on that."""
+        split = {}
+        for i in (self._axes.keys() - self._scope.rows.keys()) & leaves.keys():
+            x, axes = leaves[i], self._axes[i]
+            if set(axes) <= set(self._mesh(x, axes).explicit_axes):
+                placed = self._placed(x, axes)
+                split[i] = x if is_padded(placed) else placed
+        return leaves | split
 
     def updates(self, updates: Leaves) -> Leaves:
         """Updates that will not pass the state's sharding on to the params."""
@@ -84,7 +94,7 @@ class Placement:
         return _ANY if set(mesh.auto_axes) - set(axes) else None
 
     def _mesh(self, x: Array, axes: tuple[str, ...]) -> Any:
-        leaves = [x, *(leaf for leaf in self._scope.layout.leaves if isinstance(leaf, Array))]
+        leaves = (leaf for leaf in (x, *self._scope.layout.leaves) if isinstance(leaf, Array))
         meshes = (jax.typeof(leaf).sharding.mesh for leaf in leaves)
         mesh = next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
         if set(axes) & set(mesh.manual_axes):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core import quantized
@@ -28,6 +29,9 @@ class StoredSlot:
         rows = None if self._slot.like else self._scope.rows.get(i)
         stored = check_stored(self._view[i], wanted if rows is None else rows, i, self._scope)
         self._check_bits(i, stored)
+        if not is_quantized(stored) and jnp.iscomplexobj(stored) and not jnp.iscomplexobj(wanted):
+            leaf = self._scope.layout.describe(i)
+            raise self._scope.error(f"the state of {leaf} is complex, but that leaf is real.")
         if rows is None:
             return sharded_like(stored, wanted) if self._slot.like else stored
         if is_quantized(stored) and rows.indices.shape[1] > 1:

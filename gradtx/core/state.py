@@ -65,7 +65,8 @@ def as_state(state: Any, owner: str) -> State:
         return State(**{field: state[field] for field in State._fields})
     raise TypeError(
         f"{owner}: the state must come from init(params), got a {type(state).__name__}. "
-        "The order of the arguments is update(grads, state, params)."
+        "The order of the arguments is update(grads, state, params). To go on from optax's state, "
+        "use gradtx.from_optax."
     )
 
 

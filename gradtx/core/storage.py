@@ -53,10 +53,13 @@ def _whole_along(x: Array, shape: tuple[int, ...]) -> Array:
 def plain(tree: PyTree) -> PyTree:
     """The tree with an array in the place of each record."""
 
-    def read(x: Any) -> Any:
-        return quantized.decoded(x) if is_quantized(x) else x
+    return jax.tree.map(lambda x: _read(x) if is_record(x) else x, tree, is_leaf=is_record)
 
-    return jax.tree.map(read, unpadded(tree), is_leaf=is_quantized)
+
+@jax.jit
+def _read(record: Any) -> Array:
+    record = unpadded(record)
+    return quantized.decoded(record) if is_quantized(record) else record
 
 
 def stored_like(x: Array, like: Any) -> Any:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from gradtx.core import driver
 from gradtx.core.constants import hide_constants
 from gradtx.core.functions import call_functions, has_functions
+from gradtx.core.layout import Layout
 from gradtx.core.link import Link, Node, Role
 from gradtx.core.module import data, static
 from gradtx.core.paired import is_pair, paired_update
@@ -128,6 +129,15 @@ class Foreign(GradientTransformation):
             raise scope.error(
                 f"the state has no entry {self.name!r}, so another optimizer made it."
             )
+        if isinstance(state, dict | list):
+            # Restored without a target, it has lost its classes.
+            classes = Layout(
+                jax.eval_shape(
+                    self.init_fn, scope.own_params() if scope.params else scope.tree(grads)
+                )
+            )
+            view = classes.view(state, f"{scope.name}: the state of {self.name}")
+            state = classes.build({i: view[i] for i in range(len(classes.leaves))})
         extra = {name: value for name, value in scope.extra.items() if self.takes(name)}
 
         def update(grads: PyTree, params: PyTree) -> Any:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradtx.core.convert import placed_like
 from gradtx.core.hyper import Schedule, hyper_fields, is_setting
 from gradtx.core.layout import Layout, Path
 from gradtx.core.leaves import is_float
@@ -16,20 +17,9 @@ from gradtx.core.link import Link, Node
 from gradtx.core.reach import reach, unread
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.state import State, pack, unpack
+from gradtx.core.storage import is_record, plain
 from gradtx.core.transformation import GradientTransformation
 from gradtx.tree import PyTree
-
-
-def stored_like(value: Any, fresh: Array) -> Array:
-    """`value` in a buffer of its own, with the dtype and the sharding of `fresh`."""
-    if jnp.issubdtype(fresh.dtype, jax.dtypes.prng_key):
-        raw = stored_like(value, jax.random.key_data(fresh))
-        return jax.random.wrap_key_data(raw, impl=jax.random.key_impl(fresh))
-    if not fresh.committed:
-        # Tying this array to a device would keep the user's `jit` from moving it.
-        return jnp.asarray(np.array(value, fresh.dtype))
-    copy = jnp.array if isinstance(value, jax.Array) else np.array
-    return jax.device_put(copy(value, fresh.dtype), fresh.sharding)
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,7 +74,7 @@ class Site:
                     f"{self.link.name} keeps {what} as real numbers, but the given ones are not."
                 )
             value = value.real
-        return stored_like(value, fresh)
+        return placed_like(value, fresh)
 
     def node(self) -> Node:
         return Node(self.own, tuple(part.node() for part in self.parts))
@@ -96,7 +86,8 @@ class Target:
     def __init__(self, tx: GradientTransformation, params: PyTree, caller: str) -> None:
         if not isinstance(tx, GradientTransformation):
             raise TypeError(f"{caller}: tx must be gradtx's optimizer, got a {type(tx).__name__}.")
-        self.fresh = tx.init(params)
+        self._stored = tx.init(params)
+        self.fresh = plain(self._stored)
         layout = Layout(jax.tree.map(_as_array, params))
         floats = {i: leaf for i, leaf in enumerate(layout.leaves) if is_float(leaf)}
         self.scope = Scope(caller, layout, frozenset(floats), floats, self.fresh.count)
@@ -105,7 +96,13 @@ class Target:
 
     def state(self, count: int) -> State:
         links = pack(self.root.link, self.root.node())
-        return self.fresh._replace(count=stored_like(count, self.fresh.count), links=links)
+        links = jax.tree.map(
+            lambda like, x: placed_like(x, like) if is_record(like) else x,
+            self._stored.links,
+            links,
+            is_leaf=is_record,
+        )
+        return self._stored._replace(count=placed_like(count, self.fresh.count), links=links)
 
 
 def named_parts(site: Site, groups: Path) -> Iterator[tuple[Site, Path]]:

@@ -10,6 +10,7 @@ import gradtx
 
 NOT_TRANSFORMATIONS = {
     *("apply_updates", "by_path", "global_norm", "from_optax", "from_torch", "to_optax"),
+    *("summary", "Summary"),
     *("get_hyperparameter", "hyperparameters", "set_hyperparameter"),
     *("skip_large_updates", "skip_not_finite", "learning_rate_adaption"),
     *("data", "decay_rate", "hyper", "number", "static"),
@@ -34,6 +35,7 @@ def halved(updates, params):
     return jax.tree.map(lambda u: u / 2, updates)
 
 
+# The states in tests/checkpoints were saved with these values, so add to them but change none.
 ARGUMENTS = {
     "learning_rate": 0.1,
     "lr": 0.1,
