@@ -12,6 +12,8 @@ nav:
       - hyperparameters.md
       - meta.md
       - numerics.md
+      - sharding.md
+      - sparse.md
       - state.md
       - checkpoints.md
       - frameworks.md

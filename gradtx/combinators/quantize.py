@@ -21,7 +21,7 @@ def _as_bits(bits: Any) -> int:
 class quantize_state(Wrapper):
     """Stores `inner`'s moments in 8 or 16 bits an element, with a scale for each block.
 
-    Arithmetic stays in float32, and rounding is right on average, so slow averages keep moving.
+    Arithmetic stays in float32, and rounding is dithered, so slow averages keep moving.
     Leaves of under 4,096 elements stay whole, as do complex ones, copies of the params, totals of
     gradients and the statistics of matrices. It cannot be differentiated through.
 

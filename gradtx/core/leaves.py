@@ -78,5 +78,5 @@ def check_stored(stored: Any, gradient: Any, index: int, scope: Scope) -> Any:
             f"{where} has a gradient but no state. At init it was absent, masked or no float."
         )
     raise scope.error(
-        f"the gradient of {where} has shape {gradient.shape}, but its state has shape {shape}."
+        f"{where} needs a state of shape {gradient.shape}, but its state has shape {shape}."
     )

@@ -5,6 +5,7 @@ spans the range of a squared gradient.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx.numerics import cast, gathered, refuse_derivatives, safe_divide, working_dtype
+from gradtx.numerics import cast, gathered, refuse_derivatives, safe_divide
 from gradtx.numerics.shards import device_count, explicit_spec, resharded, sharded_like
 from gradtx.tree.sparse import Entries
 
@@ -28,7 +29,7 @@ _NO_DERIVATIVE = (
 
 
 def is_quantized(x: Any) -> bool:
-    return type(x) is dict and CODES in x
+    return isinstance(x, Mapping) and CODES in x
 
 
 def blank(x: Array, code_type: np.dtype) -> Quantized:
@@ -36,7 +37,7 @@ def blank(x: Array, code_type: np.dtype) -> Quantized:
     counts = [size // side for size, side in zip(x.shape, _block_shape(x), strict=True)]
     return {
         CODES: jnp.zeros_like(x, code_type),
-        SCALES: resharded(jnp.zeros(counts, working_dtype(x.dtype)), explicit_spec(x)),
+        SCALES: resharded(scales, explicit_spec(x), x),
     }
 
 
@@ -66,8 +67,8 @@ def decoded(stored: Quantized) -> Array:
 def encoded(x: Array, like: Quantized, step: Any = None, keep_nonzero: bool = False) -> Quantized:
     """x in the form of `like`.
 
-    With a step number, each element is rounded up or down at random, so that it is right on
-    average and a slow average does not stall. `keep_nonzero` suits a value that will be a divisor.
+    With a step number, each element is rounded up as often as its place between two codes says, so
+    that a slow average does not stall. `keep_nonzero` suits a value that will be a divisor.
     """
     x = refuse_derivatives(cast(x, like[SCALES].dtype), _NO_DERIVATIVE)
     x, scales = _aligned(sharded_like(x, like[CODES]), like[SCALES])
@@ -87,7 +88,7 @@ def _aligned(x: Array, scales: Array) -> tuple[Array, Array]:
     spec = explicit_spec(x)
     if any(n % device_count(x, axes) for n, axes in zip(scales.shape, spec, strict=True)):
         return gathered(x), gathered(scales)
-    return x, resharded(scales, spec)
+    return x, resharded(scales, spec, x)
 
 
 def _reshaped(x: Array, shape: Any, spec: Any) -> Array:

@@ -28,6 +28,7 @@ class StoredSlot:
             return None
         rows = None if self._slot.like else self._scope.rows.get(i)
         stored = check_stored(self._view[i], wanted if rows is None else rows, i, self._scope)
+        stored = dict(stored) if is_quantized(stored) else stored
         self._check_bits(i, stored)
         if not is_quantized(stored) and jnp.iscomplexobj(stored) and not jnp.iscomplexobj(wanted):
             leaf = self._scope.layout.describe(i)

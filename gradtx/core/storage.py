@@ -1,6 +1,7 @@
 """The forms in which one array may be stored. Each says what it is, so any of them can be read."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ _PADDED = re.compile(r"padded_from_([\dx]+)")
 
 
 def is_padded(x: Any) -> bool:
-    return type(x) is dict and len(x) == 1 and bool(_PADDED.fullmatch(str(*x)))
+    return isinstance(x, Mapping) and len(x) == 1 and bool(_PADDED.fullmatch(str(*x)))
 
 
 def is_record(x: Any) -> bool:

@@ -11,12 +11,14 @@ import jax.numpy as jnp
 from gradtx.core import driver
 from gradtx.core.constants import hide_constants
 from gradtx.core.functions import call_functions, has_functions
-from gradtx.core.layout import Layout
+from gradtx.core.layout import Layout, Path
+from gradtx.core.leaves import fill_like, is_float
 from gradtx.core.link import Link, Node, Role
 from gradtx.core.module import data, static
 from gradtx.core.paired import is_pair, paired_update
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.state import State, as_state, unpack
+from gradtx.numerics import sharded_like
 from gradtx.tree import PyTree
 
 
@@ -120,8 +122,18 @@ class Foreign(GradientTransformation):
         return keyword in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
 
     def start(self, scope: Scope) -> Any:
-        state = self.init_fn(scope.own_params())
-        return None if _is_empty(state) else state
+        if _is_empty(state := self.init_fn(scope.own_params())):
+            return None
+        params = {scope.layout.paths[i]: p for i, p in scope.require_params(self.name).items()}
+        layout = Layout(state)
+
+        def beside_its_param(path: Path, x: Any) -> Any:
+            owners = (params.get(path[n:]) for n in range(len(path) + 1))
+            owner = next((p for p in owners if p is not None), None)
+            fits = owner is not None and is_float(x) and x.shape == owner.shape != ()
+            return fill_like(owner, sharded_like(x, owner), x.dtype) if fits else x
+
+        return layout.treedef.unflatten(map(beside_its_param, layout.paths, layout.leaves))
 
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
         state = self.init_fn(scope.tree(grads)) if node.own is None else node.own
@@ -129,15 +141,7 @@ class Foreign(GradientTransformation):
             raise scope.error(
                 f"the state has no entry {self.name!r}, so another optimizer made it."
             )
-        if isinstance(state, dict | list):
-            # Restored without a target, it has lost its classes.
-            classes = Layout(
-                jax.eval_shape(
-                    self.init_fn, scope.own_params() if scope.params else scope.tree(grads)
-                )
-            )
-            view = classes.view(state, f"{scope.name}: the state of {self.name}")
-            state = classes.build({i: view[i] for i in range(len(classes.leaves))})
+        state = self._with_classes(state, grads, scope)
         extra = {name: value for name, value in scope.extra.items() if self.takes(name)}
 
         def update(grads: PyTree, params: PyTree) -> Any:
@@ -158,6 +162,16 @@ class Foreign(GradientTransformation):
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
         return node.note
+
+    def _with_classes(self, state: PyTree, grads: Leaves, scope: Scope) -> PyTree:
+        """A state that was restored without a target has dicts and lists in their place."""
+        if not isinstance(state, dict | list):
+            return state
+        fresh = Layout(jax.eval_shape(self.init_fn, scope.tree(grads)))
+        if type(fresh.tree) is type(state):
+            return state
+        view = fresh.view(state, f"{scope.name}: the state of {self.name}")
+        return fresh.build({i: view[i] for i in range(len(fresh.leaves))})
 
 
 def _is_empty(state: PyTree) -> bool:

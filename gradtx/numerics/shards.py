@@ -61,9 +61,9 @@ def _ordered(axes: Axes) -> tuple[Hashable, ...]:
     return tuple(sorted(axes, key=str))
 
 
-def resharded(x: Array, spec: Any) -> Array:
-    """x split along Explicit mesh axes as `spec` says."""
-    sharding = jax.typeof(x).sharding
+def resharded(x: Array, spec: Any, other: Any = None) -> Array:
+    """x split along Explicit mesh axes as `spec` says, on its own mesh or that of `other`."""
+    sharding = jax.typeof(x if other is None or not any(spec) else other).sharding
     spec = (*spec, *[None] * (x.ndim - len(spec)))
     return x if spec == explicit_spec(x) else jax.reshard(x, sharding.update(spec=jax.P(*spec)))
 
@@ -81,7 +81,7 @@ def gathered(x: Array) -> Array:
 
 def sharded_like(x: Array, other: Any) -> Array:
     """x split along the Explicit mesh axes that another array of its shape is."""
-    return resharded(x, explicit_spec(other)) if x.shape == other.shape else x
+    return resharded(x, explicit_spec(other), other) if x.shape == other.shape else x
 
 
 def spread_like(x: Array, other: Array) -> Array:
@@ -91,7 +91,7 @@ def spread_like(x: Array, other: Array) -> Array:
         free = [n for n in range(x.ndim) if spec[n] is None]
         if even := [n for n in free if x.shape[n] % device_count(other, entry) == 0]:
             spec[even[0]] = entry
-    return resharded(x, spec)
+    return resharded(x, spec, other)
 
 
 def mesh_axes(entry: Any) -> tuple[Any, ...]:

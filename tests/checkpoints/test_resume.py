@@ -9,7 +9,7 @@ from flax import serialization
 
 import gradtx
 from tests.checkpoints.released import CASES
-from tests.checkpoints.stores import STORES, every_store, through_orbax_without_a_target
+from tests.checkpoints.stores import STORES, every_store
 from tests.support import assert_close, draw, draws, step, train
 
 QUICK = {"add_noise", "muon", "bfloat16 params", "complex params", "frozen and partitioned"}
@@ -30,8 +30,6 @@ def test_every_transformation_resumes_through_every_store(case, tmp_path):
     params, state = train(tx, draw(0, dtype), gradients[:3])
     unbroken = train(tx, params, gradients[3:], state)
     for store in STORES:
-        if case == "an optax link" and store is through_orbax_without_a_target:
-            continue  # optax reads its state by attribute, so only a target can restore it.
         restored = store(state, tx.init(params), tmp_path)
         assert_identical(train(tx, params, gradients[3:], restored), unbroken)
 

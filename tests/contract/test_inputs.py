@@ -55,7 +55,7 @@ def test_a_none_gradient_leaves_its_leaf_and_that_leafs_state_alone(tx):
 
     params, state = train(tx, draw(0), draws(3))
     if has_link(tx, "flatten"):
-        with pytest.raises(ValueError, match=r"has shape \(3,\), but its state has shape"):
+        with pytest.raises(ValueError, match=r"of shape \(3,\), but its state has shape"):
             step(tx, params, state, draw(4) | {"w": None})
         return
     new_params, new_state = step(tx, params, state, draw(4) | {"w": None})

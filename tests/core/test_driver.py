@@ -70,7 +70,9 @@ def test_params_are_needed_only_where_they_are_read():
 
 def test_without_params_the_state_checks_the_shape():
     tx = gradtx.adam(0.1)
-    with pytest.raises(ValueError, match=r"params\['w'\] has shape \(1,\), but its state .*\(3,\)"):
+    with pytest.raises(
+        ValueError, match=r"params\['w'\] needs a state of shape \(1,\), but its state .*\(3,\)"
+    ):
         tx.update({"w": np.ones(1)}, tx.init({"w": np.ones(3)}))
 
 

@@ -1,0 +1,175 @@
+"""Gradients that name some rows of a table."""
+
+import functools
+import json
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.experimental.sparse import BCOO, BCSR
+
+import gradtx
+from gradtx import SparseRows
+from tests.contract.catalogue import calls_the_loss, every_transformation, has_link
+from tests.core.record_sparse import CASES, PATH, ROWS, START, VALUES
+from tests.devices.meshes import both_axis_types, jitted_train, mesh_of, place, same_sharding
+from tests.support import assert_close, central_differences, step, train
+
+TABLE = START.astype(np.float32)
+SPARSE = [SparseRows(r, v.astype(np.float32)) for r, v in zip(ROWS, VALUES, strict=True)]
+ADAMW = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.adamw(0.1, weight_decay=0.5))
+
+
+def dense(sparse, table=TABLE):
+    whole = np.zeros(table.shape, np.asarray(sparse.values).dtype)
+    np.add.at(whole, np.asarray(sparse.rows), sparse.values)
+    return whole
+
+
+FORMS = {
+    "rows": SparseRows,
+    "BCOO of rows": lambda rows, values: BCOO((values, rows[:, None]), shape=START.shape),
+    "BCOO of elements": lambda *pair: BCOO.fromdense(dense(SparseRows(*pair))),
+    "BCSR": lambda *pair: BCSR.fromdense(dense(SparseRows(*pair))),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [*((n, "rows") for n in CASES), *(("sparse_adam", f) for f in list(FORMS)[1:])],
+)
+def test_matches_torch(name, form, x64):
+    tx = getattr(gradtx.dialects.torch, name)(**CASES[name][1])
+    end, _ = train(tx, START, map(FORMS[form], ROWS, VALUES))
+    assert_close(end, np.array(json.loads(PATH.read_text())["ends"][name]), rtol=1e-12)
+
+
+@hypothesis.given(st.lists(st.integers(-6, 7), min_size=4, max_size=4))
+def test_repeats_add_up_padding_is_dropped_and_other_rows_stay(rows):
+    rows, values = np.array(rows), TABLE[:4]
+    whole, touched = dense(SparseRows(rows[rows < 6], values[rows < 6])), rows[rows < 6] % 6
+    params, state = train(ADAMW, TABLE, [np.ones_like(TABLE)])
+    ours = step(ADAMW, params, state, SparseRows(rows.reshape(2, 2), values.reshape(2, 2, 2)))
+    theirs = step(ADAMW, params, state, whole)
+
+    def expected(new, old):
+        return np.where(np.isin(np.arange(6), touched)[:, None], new, old) if new.ndim else new
+
+    assert_close(ours, jax.tree.map(expected, theirs, (params, state)), atol=1e-6)
+    assert_close(
+        gradtx.global_norm(SparseRows(rows[:3] % 6, values[:3])),
+        np.linalg.norm(dense(SparseRows(rows[:3] % 6, values[:3]))),
+    )
+
+
+@every_transformation
+@pytest.mark.exhaustive
+def test_every_transformation_gives_the_dense_step_where_it_steps(tx):
+    if calls_the_loss(tx) or has_link(tx, "differentially_private_aggregate"):
+        pytest.skip("the tests' loss and examples are made from dense gradients")
+    params, grads = {"w": TABLE, "b": TABLE[0]}, {"w": SPARSE[0], "b": TABLE[1]}
+    extra = {name: 1.0 for link in tx.walk() for name in link.extra_args}
+    ends, states = [params, params], [tx.init(params)] * 2
+    for _ in range(3):
+        for k, given in enumerate((grads, grads | {"w": dense(SPARSE[0])})):
+            updates, states[k] = tx.update(given, states[k], ends[k], **extra)
+            ends[k] = gradtx.apply_updates(ends[k], updates)
+            if k == 0:
+                is_lazy = isinstance(updates["w"], SparseRows)
+    moves = np.isin(np.arange(6), ROWS[0])[:, None] | (not is_lazy)
+    assert_close(ends[0], ends[1] | {"w": np.where(moves, ends[1]["w"], TABLE)}, 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        ADAMW,
+        gradtx.apply_if_finite(gradtx.chain(gradtx.zero_nans(), gradtx.adan(0.1)), 3),
+        gradtx.quantize_state(gradtx.dialects.torch.sparse_adam()),
+    ],
+    ids=lambda tx: tx.name,
+)
+def test_a_donated_step_makes_no_pass_over_the_table(tx):
+    table = jax.ShapeDtypeStruct((2**20, 16), jnp.float32)
+    grads = SparseRows(jnp.arange(8), jnp.ones((8, 16)))
+    donating = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
+    compiled = donating.lower(table, jax.eval_shape(tx.init, table), grads).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**20
+    assert not [
+        line
+        for line in compiled.as_text().splitlines()
+        if "[1048576,16]" in line and " copy(" in line
+    ]
+
+
+@pytest.mark.parametrize(
+    "tx", [gradtx.lamb(0.1), gradtx.MultiSteps(ADAMW, 2)], ids=lambda tx: tx.name
+)
+def test_what_needs_the_whole_table_gets_it(tx):
+    assert_close(train(tx, TABLE, SPARSE), train(tx, TABLE, map(dense, SPARSE)), atol=1e-7)
+
+
+def test_a_quantized_table_follows_the_float32_one():
+    table, rng = np.zeros((512, 16), np.float32), np.random.default_rng(0)
+    gradients = [
+        SparseRows(rng.integers(24, size=9), rng.standard_normal((9, 16))) for _ in range(6)
+    ]
+    ours, exact = (
+        train(tx, table, gradients)[0] for tx in (gradtx.quantize_state(ADAMW, 16), ADAMW)
+    )
+    assert_close(ours, exact, atol=1e-3)
+
+
+def test_bfloat16_rows_keep_small_steps_through_optaxs_apply_updates():
+    grads = SparseRows([1], np.ones((1, 2), jnp.bfloat16))
+    table, _ = train(gradtx.sgd(1e-3), jnp.ones((3, 2), jnp.bfloat16), [grads] * 125, lib=optax)
+    assert table[:, 0].tolist() == [1, 0.875, 1]
+
+
+def test_a_rate_for_each_row_no_rows_and_no_params():
+    tx = gradtx.sgd(np.arange(6.0)[:, None])
+    updates, _ = tx.update(SparseRows(ROWS[0], VALUES[0], TABLE.shape), tx.init(TABLE))
+    assert_close(updates.todense(), -np.arange(6.0)[:, None] * dense(SPARSE[0]))
+    assert_close(train(ADAMW, TABLE, [SparseRows(ROWS[0, :0], TABLE[:0])])[0], TABLE, 0)
+
+
+def test_a_meta_gradient_goes_through(x64):
+    def final(point):
+        rate, values = point
+        return jnp.sum(
+            train(gradtx.adam(rate, eps=0.1), START, map(SparseRows, ROWS, values))[0] ** 2
+        )
+
+    assert_close(
+        jax.grad(final)((0.1, VALUES)), central_differences(final, (0.1, VALUES)), 1e-4, 1e-8
+    )
+
+
+@both_axis_types
+@pytest.mark.parametrize("spec", [jax.P("x"), jax.P(None, "x"), jax.P()], ids=str)
+def test_a_sharded_table(spec, kind):
+    table = place(TABLE, mesh_of(kind, x=2), spec)
+    with jax.set_mesh(table.sharding.mesh):
+        result, _ = jitted_train(gradtx.shard_state(ADAMW, "x"), table, SPARSE)
+    assert_close(result, train(ADAMW, TABLE, SPARSE)[0], atol=1e-6)
+    assert same_sharding(result, table)
+
+
+@pytest.mark.parametrize(
+    ("grads", "message"),
+    [
+        (SparseRows([0], np.ones((1, 3))), r"has values of shape \(1, 3\)"),
+        (SparseRows([0.5], np.ones((1, 2))), "has rows of type float32"),
+        (
+            BCOO.fromdense(np.ones((5, 2))),
+            r"has shape \(5, 2\), but the parameter has shape \(6, 2\)",
+        ),
+    ],
+)
+def test_a_misfit_is_named(grads, message):
+    with pytest.raises(ValueError, match=rf"gradient of params\['w'\] {message}"):
+        train(ADAMW, {"w": TABLE}, [{"w": grads}])
