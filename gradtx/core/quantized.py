@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx.numerics import cast, gathered, refuse_derivatives, safe_divide
+from gradtx.numerics import cast, gathered, refuse_derivatives, safe_divide, working_dtype
 from gradtx.numerics.shards import device_count, explicit_spec, resharded, sharded_like
 from gradtx.tree.sparse import Entries
 
@@ -35,6 +35,7 @@ def is_quantized(x: Any) -> bool:
 def blank(x: Array, code_type: np.dtype) -> Quantized:
     """The shapes and types in which x would be stored."""
     counts = [size // side for size, side in zip(x.shape, _block_shape(x), strict=True)]
+    scales = jnp.zeros(counts, working_dtype(x.dtype))
     return {
         CODES: jnp.zeros_like(x, code_type),
         SCALES: resharded(scales, explicit_spec(x), x),

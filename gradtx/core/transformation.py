@@ -129,7 +129,7 @@ class Foreign(GradientTransformation):
 
         def beside_its_param(path: Path, x: Any) -> Any:
             owners = (params.get(path[n:]) for n in range(len(path) + 1))
-            owner = next((p for p in owners if p is not None), None)
+            owner: Any = next((p for p in owners if p is not None), None)
             fits = owner is not None and is_float(x) and x.shape == owner.shape != ()
             return fill_like(owner, sharded_like(x, owner), x.dtype) if fits else x
 
