@@ -64,7 +64,11 @@ def test_the_table_of_state_sizes_is_true_and_complete():
 
 def test_the_table_of_state_entries_is_true_and_complete():
     page = (ROOT / "docs" / "state.md").read_text("utf-8")
-    rows = re.findall(r"^\| (`.*?) \|(.*)\|$", page[page.index("| Entry |") :], re.MULTILINE)
+    rows = re.findall(
+        r"^\| (`.*?) \|(.*)\|$",
+        page[page.index("| Entry |") : page.index("| Keys | Written")],
+        re.MULTILINE,
+    )
     listed = {name: code_words(keys) for names, keys in rows for name in code_words(names)}
     assert listed == state_entries()
 

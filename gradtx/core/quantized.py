@@ -81,7 +81,14 @@ def encoded(x: Array, like: Quantized, step: Any = None, keep_nonzero: bool = Fa
     up = power > below**4 + threshold * ((below + 1) ** 4 - below**4)
     size = jnp.clip(below + up.astype(x.dtype), (x != 0).astype(x.dtype) * keep_nonzero, largest)
     codes = jnp.where(x < 0, -size, size).astype(like[CODES].dtype)
-    return jax.tree.map(sharded_like, {CODES: codes, SCALES: scales}, like)
+    return _in_mapping_of(
+        like, sharded_like(codes, like[CODES]), sharded_like(scales, like[SCALES])
+    )
+
+
+def _in_mapping_of(like: Quantized, codes: Array, scales: Array) -> Quantized:
+    # Flax NNX hands a record over as a mapping of its own, which a `scan` must get back.
+    return type(like)({CODES: codes, SCALES: scales})
 
 
 def _aligned(x: Array, scales: Array) -> tuple[Array, Array]:
@@ -138,7 +145,7 @@ def put_rows(stored: Quantized, entries: Entries, values: Array, **rounding: Any
     """`entries.put`, encoding only those blocks."""
     bands, groups, place = _bands(stored, entries)
     new = encoded(decoded(bands).at[place].set(values), bands, **rounding)
-    return {k: groups[k].put(stored[k], new[k]) for k in stored}
+    return _in_mapping_of(stored, *(groups[k].put(stored[k], new[k]) for k in (CODES, SCALES)))
 
 
 def _bands(stored: Quantized, entries: Entries) -> tuple[Quantized, dict[str, Entries], Array]:

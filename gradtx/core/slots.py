@@ -28,8 +28,6 @@ class StoredSlot:
             return None
         rows = None if self._slot.like else self._scope.rows.get(i)
         stored: Any = check_stored(self._view[i], wanted if rows is None else rows, i, self._scope)
-        if is_quantized(stored):
-            stored = dict(stored)  # Flax NNX hands it over as a mapping of its own.
         self._check_bits(i, stored)
         if not is_quantized(stored) and jnp.iscomplexobj(stored) and not jnp.iscomplexobj(wanted):
             leaf = self._scope.layout.describe(i)

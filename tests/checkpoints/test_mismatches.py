@@ -65,7 +65,9 @@ def test_a_leaf_that_was_frozen_is_named(store, tmp_path):
 @pytest.mark.parametrize("rows", [1, 3], ids=["broadcasts", "does not"])
 def test_a_leaf_of_another_shape_is_named(rows, store, tmp_path):
     params = {"b": B, "w": np.ones((rows, 3), np.float32)}
-    with pytest.raises(ValueError, match=rf"params\['w'\] has shape \({rows}, 3\).*\(2, 3\)"):
+    with pytest.raises(
+        ValueError, match=rf"params\['w'\] needs a state of shape \({rows}, 3\).*\(2, 3\)"
+    ):
         step(ADAM, params, store(adams_state(), ADAM.init(params), tmp_path), params)
 
 

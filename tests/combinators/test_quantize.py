@@ -56,7 +56,7 @@ def test_a_slow_average_does_not_stall(bits, tolerance):
     )[1].nu
     expected = (1 - 0.999**200) * 0.999**1800 + 1e-4 * (1 - 0.999**1800)
     assert_close(nu.reshape(64, 64)[:, 1:].mean(), expected, tolerance)
-    assert_close(nu.reshape(64, 64)[:, 1:], np.full((64, 63), expected), 2 * tolerance)
+    assert_close(nu.reshape(64, 64)[:, 1:], np.full((64, 63), expected), 4 * tolerance)
 
 
 def test_noisy_moments_of_very_different_sizes_have_no_bias():

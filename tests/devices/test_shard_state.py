@@ -61,6 +61,19 @@ def test_params_that_are_split_along_another_axis_stay_so(kind):
     assert share_on_one_device(state.mu["b"]) == (0.25 if kind == AxisType.Explicit else 0.5)
 
 
+def test_flax_nnx_holds_a_padded_state():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    with jax.set_mesh(mesh_of()):
+        model = nnx.Linear(131, 37, rngs=nnx.Rngs(0))
+        start = model.kernel[...]
+        optimizer = nnx.Optimizer(model, gradtx.shard_state(gradtx.adam(0.1), "x"), wrt=nnx.Param)
+        for _ in range(2):
+            grads = nnx.grad(lambda m: m.kernel[...].sum())(model)
+            nnx.jit(type(optimizer).update)(optimizer, model, grads)
+    assert_close(model.kernel[...], start - 0.2, atol=1e-6)
+    assert share_on_one_device(nnx.state(optimizer)) < 0.3
+
+
 def test_a_state_moves_between_meshes_and_forms(tmp_path):
     tx, (params, grads, _) = gradtx.shard_state(ADAMW, "x"), on(mesh_of())
     state = step(tx, params, tx.init(params), grads)[1]
