@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import inspect
 import os
 
 import jax
@@ -22,10 +23,11 @@ SUITES = TREE_SUITES | {"meta": meta.run, "horizon": meta.run_horizon, "methods"
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
-    parser.add_argument("--trees", nargs="+", choices=TREES, default=list(TREES))
+    parser.add_argument("--trees", nargs="+", choices=TREES, default=["transformer"])
     parser.add_argument("--rounds", type=int, default=7, help="timed turns for each contestant")
     parser.add_argument("--cpu-devices", type=int, default=2, help="for pmap and sharding")
-    parser.add_argument("--only", nargs="+", help="names for the catalogue suite")
+    parser.add_argument("--only", nargs="+", help="rows of the step, catalogue or interfaces suite")
+    parser.add_argument("--dtype", default="float32", help="of the leaves in the step suite")
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", args.cpu_devices)
 
@@ -36,7 +38,8 @@ def main():
     )
     for suite in args.suites:
         if suite in TREE_SUITES:
-            options = {"only": args.only} if suite == "catalogue" else {}
+            taken = inspect.signature(SUITES[suite]).parameters
+            options = {name: getattr(args, name) for name in ("only", "dtype") if name in taken}
             for tree in args.trees:
                 SUITES[suite](tree, args.rounds, **options)
         else:

@@ -35,6 +35,12 @@ RECIPES = {
     "AdamW if finite": Recipe(lambda lib: lib.apply_if_finite(adamw(lib), 5), 8),
     "centered RMSprop": Recipe(lambda lib: lib.rmsprop(RATE, centered=True, momentum=0.9), 9),
     "Adadelta": Recipe(lambda lib: lib.adadelta(1.0), 7),
+    "Lion": Recipe(lambda lib: lib.lion(RATE), 5),
+    # Once the norms are known, read p and both moments again.
+    "LAMB": Recipe(lambda lib: lib.lamb(RATE, weight_decay=0.1), 10),
+    # Read g for the factors, for the clipping and for the step; read p for its size and the step.
+    "Adafactor": Recipe(lambda lib: lib.adafactor(RATE), 6),
+    "Adan": Recipe(lambda lib: lib.adan(RATE), 11),
 }
 
 

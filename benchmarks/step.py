@@ -1,5 +1,6 @@
 """`update` + `apply_updates` under a `jit` that donates the params and the state."""
 
+import functools
 import statistics
 
 import jax
@@ -12,7 +13,7 @@ from benchmarks.timing import Run, Table, check_agreement, race
 from benchmarks.trees import TREES, describe, random_tree
 
 
-def _donating(step, params, state, grads):
+def donating(step, params, state, grads):
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, grads).compile()
     return Run(compiled, params, state, grads)
 
@@ -21,30 +22,33 @@ def _three_passes(params, state, grads):
     return jax.tree.map(lambda p, g: p + g, params, grads), state
 
 
-def run(tree, rounds):
-    shapes = TREES[tree]
-    start, grads = random_tree(shapes, 0), random_tree(shapes, 1)
+def run(tree, rounds, only=None, dtype="float32"):
+    draw = functools.partial(random_tree, TREES[tree], dtype=dtype)
+    start, grads = draw(0), draw(1)
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(start))
-    floor = _donating(_three_passes, random_tree(shapes, 0), (), grads)
+    floor = donating(_three_passes, draw(0), (), grads)
     table = Table(
-        f"One step: {describe(tree)}",
+        f"One step in {dtype}: {describe(tree)}",
         *("Recipe", "gradtx ms", "optax ms", "torch ms", "optax ÷ gradtx", "gradtx ÷ floor"),
         *("gradtx temporaries", "optax temporaries"),
     )
     ratios = []
     for name, recipe in RECIPES.items():
+        if only and name not in only:
+            continue
         runs = {}
         for lib in (gradtx, optax):
-            tx, params = recipe.build(lib), random_tree(shapes, 0)
-            runs[lib.__name__] = _donating(step_function(lib, tx), params, tx.init(params), grads)
+            tx, params = recipe.build(lib), draw(0)
+            runs[lib.__name__] = donating(step_function(lib, tx), params, tx.init(params), grads)
         temporaries = [r.step.memory_analysis().temp_size_in_bytes / size for r in runs.values()]
-        if torch_peer.INSTALLED:
+        if torch_peer.has(name) and dtype == "float32":
             runs["torch"] = torch_peer.TorchRun(name, start, grads)
         for contestant in runs.values():
             for _ in range(WINDOW):
                 contestant()
         for peer in runs.keys() - {"gradtx"}:
-            if getattr(runs[peer], "comparable", True):
+            # In other types optax computes something else; see docs/from-optax.md.
+            if getattr(runs[peer], "comparable", dtype == "float32"):
                 what = f"{name}, against {peer}"
                 check_agreement(start, runs["gradtx"].params, runs[peer].params, what)
         ms = race(runs | {"floor": floor}, rounds)

@@ -41,14 +41,15 @@ def race(contestants, rounds, steps=WINDOW):
 
 def check_agreement(start, ours, theirs, what, tolerance=1e-3):
     """The two runs must end much closer to each other than to where they began."""
-
-    def flat(tree):
-        return np.concatenate([np.asarray(x, np.float32).ravel() for x in jax.tree.leaves(tree)])
-
-    start, ours, theirs = map(flat, (start, ours, theirs))
-    gap, travelled = np.linalg.norm(ours - theirs), np.linalg.norm(theirs - start)
+    gap, travelled = (_distance(theirs, other) for other in (ours, start))
     if not gap < tolerance * travelled:
         raise SystemExit(f"{what}: the runs ended {gap:.3g} apart, after moving {travelled:.3g}.")
+
+
+def _distance(a, b):
+    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
+    wide = ([np.asarray(x, np.result_type(np.float32, x.dtype)) for x in pair] for pair in pairs)
+    return np.linalg.norm([np.linalg.norm(x - y) for x, y in wide])
 
 
 class Table:

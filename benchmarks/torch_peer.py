@@ -10,6 +10,10 @@ from benchmarks.recipes import RATE, WINDOW
 INSTALLED = importlib.util.find_spec("torch") is not None
 
 
+def has(recipe):
+    return INSTALLED and any(name in recipe for name in ("AdamW", "RMSprop", "Adadelta"))
+
+
 class TorchRun:
     def __init__(self, recipe, params, grads):
         import torch

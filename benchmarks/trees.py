@@ -37,6 +37,11 @@ def resnet50():
     return {"convs": convs, "head": {"kernel": (inputs, 1000), "bias": (1000,)}}
 
 
+def gpt2():
+    norm = {"scale": (768,), "bias": (768,)}
+    return transformer(768, 12, 50_257) | {"positions": (1024, 768), "norm": norm}
+
+
 TREES = {
     "transformer": transformer(),
     "matrices": {
@@ -51,6 +56,10 @@ TREES = {
     },
     "resnet50": resnet50(),
     "small-leaves": transformer(width=16, layers=40, vocabulary=256),
+    "tiny": [{"kernel": (14, 14), "bias": (14,)}] * 5,
+    "many-leaves": transformer(width=24, layers=417, vocabulary=256),
+    "gpt2": gpt2(),
+    "large": transformer(1280, 10, 42_000),
 }
 
 
@@ -68,12 +77,14 @@ def random_tree(shapes, seed, dtype=jnp.float32):
     rng, pool = np.random.default_rng(seed), _normal_numbers()
 
     def draw(shape):
-        first = rng.integers(len(pool) - (size := math.prod(shape)))
-        return jnp.array(pool[first : first + size].reshape(shape), dtype)
+        values = np.resize(pool[rng.integers(len(pool) // 2) :][: math.prod(shape)], shape)
+        if jnp.issubdtype(dtype, jnp.complexfloating):
+            values = values + 1j * np.flip(values)
+        return jnp.array(values, dtype)
 
     return jax.tree.map(draw, shapes, is_leaf=_is_shape)
 
 
 def describe(name):
     shapes = jax.tree.leaves(TREES[name], is_leaf=_is_shape)
-    return f"{name}, {sum(map(np.prod, shapes)) / 1e6:.2f}M parameters in {len(shapes)} leaves"
+    return f"{name}, {sum(map(np.prod, shapes)) / 1e6:.3g}M parameters in {len(shapes)} leaves"

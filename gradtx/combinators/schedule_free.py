@@ -24,6 +24,7 @@ from gradtx.numerics import (
     increment,
     safe_divide,
     safe_power,
+    sharded_like,
 )
 from gradtx.tree import PyTree
 
@@ -95,5 +96,6 @@ def schedule_free_eval_params(state: State, params: PyTree) -> PyTree:
         z, b1 = layout.view(entry["z"], "schedule_free_eval_params: the state"), entry["b1"]
         for i, y in enumerate(layout.leaves):
             if z[i] is not None:
-                leaves[i] = (y + (1 - b1) / b1 * (y - z[i])).astype(jnp.result_type(y))
+                x = y + (1 - b1) / b1 * (y - z[i])
+                leaves[i] = sharded_like(x.astype(jnp.result_type(y)), jnp.asarray(y))
     return layout.build(leaves)

@@ -10,7 +10,7 @@ from gradtx.core.link import Link
 from gradtx.core.parts import Shards
 from gradtx.core.scope import Leaves, Scope
 from gradtx.numerics import sharded_like
-from gradtx.numerics.shards import varying, varying_along
+from gradtx.numerics.shards import spanned_axes, spanning, varying, varying_along
 from gradtx.tree import PyTree
 from gradtx.tree.sparse import Entries, densified, is_sparse
 
@@ -38,6 +38,10 @@ class Gradients:
             except ValueError as problem:
                 raise scope.error(f"the gradient of {scope.layout.describe(i)} {problem}") from None
         self.shards = Shards({i: axes for i, g in self.raw.items() if (axes := varying(g))})
+        if any(spanning.value.axes):
+            # Another library's wrapper stands between `across_shards` and this transformation.
+            declared = dict(zip(self.raw, spanned_axes(list(self.raw.values())), strict=True))
+            self.shards = Shards(self.shards.varying, declared, spanning.value.typed)
 
     def _add(self, i: int, g: Any, param: Any) -> None:
         if problem := misfit(g, param, self._per_example):

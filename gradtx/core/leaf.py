@@ -19,6 +19,7 @@ from gradtx.core.parts import NeedsDense
 from gradtx.core.quantized import is_quantized
 from gradtx.core.scope import Scope
 from gradtx.numerics import cast, real_dtype, reread, sharded_like, widen, working_dtype
+from gradtx.numerics.reductions import SMALL_LEAF, unstored
 from gradtx.numerics.shards import (
     add_shards,
     explicit_spec,
@@ -27,8 +28,6 @@ from gradtx.numerics.shards import (
     varying,
     varying_along,
 )
-
-_SMALL_LEAF = 16_384
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,14 +162,17 @@ def start(rule: Any, param: Array, bits: int | None) -> dict[str, Any]:
     return {name: stored(slot, values[name]) for name, slot in rule.slots().items()}
 
 
-@jax.jit
-def accumulate(rule: Any, g: Array, leaf: Leaf, turn: Array | None) -> tuple[Any, Any, Any]:
+@functools.partial(jax.jit, static_argnums=4)
+def accumulate(
+    rule: Any, g: Array, leaf: Leaf, turn: Array | None, computed: bool
+) -> tuple[Any, Any, Any]:
     """The new slots, the other values that the rule hands to its `direction`, and the next `turn`.
 
     A number that is handed on comes from a reduction, whose terms XLA may store. `turn` is false,
     but makes each leaf wait for the one before, so that they all share their temporaries.
+    `computed` says that g comes from an earlier link.
     """
-    step = functools.partial(_accumulate, rule, g, leaf, turn)
+    step = functools.partial(_accumulate, rule, g, leaf, turn, computed)
     if not any(map(is_quantized, leaf.slots.values())):
         return step()
 
@@ -182,16 +184,20 @@ def accumulate(rule: Any, g: Array, leaf: Leaf, turn: Array | None) -> tuple[Any
     return jax.lax.platform_dependent(cpu=in_a_branch, default=step)
 
 
-def _accumulate(rule: Any, g: Array, leaf: Leaf, turn: Array | None) -> tuple[Any, Any, Any]:
+def _accumulate(
+    rule: Any, g: Array, leaf: Leaf, turn: Array | None, computed: bool
+) -> tuple[Any, Any, Any]:
     g = widen(g) if turn is None else jnp.where(turn, 0, widen(g))
-    new = in_precision(rule, g.dtype).accumulate(g, _opened(leaf, g))
+    opened = _opened(leaf, g)
+    with unstored([g] * computed + [x for x in opened.others.values() if is_float(x)]):
+        new = in_precision(rule, g.dtype).accumulate(g, opened)
     present = {name: old for name, old in leaf.slots.items() if old is not None}
     if not new.keys() >= present.keys():
         raise ValueError(f"{rule.name}: accumulate returned {list(new)}, not {list(present)}.")
     kept = {k: _kept(new[k], old, rule, k, leaf.step) for k, old in present.items()}
     handed = {k: value for k, value in new.items() if k not in leaf.slots}
     marks = [x for x in handed.values() if is_float(x) and (rule.costly or not x.shape)]
-    for x in (x.ravel()[0] for x in marks if g.size > _SMALL_LEAF):
+    for x in (x.ravel()[0] for x in marks if g.size > SMALL_LEAF):
         turn = (x.real < 0) & (x.real > 0) | (False if turn is None else turn)
     return leaf.slots | kept, handed, turn
 
@@ -221,7 +227,7 @@ def check_part(rule: Any, g: Array, leaf: Leaf, own: dict[str, Any], i: int, sco
     def step(g: Array, slots: Any, own: Any, param: Any) -> tuple[dict[str, Any], Any, Array]:
         old = new = dataclasses.replace(leaf, slots=slots, others=leaf.others | own, param=param)
         if rule.accumulates:
-            slots, handed, _ = accumulate(rule, g, old, None)
+            slots, handed, _ = accumulate(rule, g, old, None, False)
             new = dataclasses.replace(old, slots=slots, others=old.others | handed)
         return new.slots, tally(rule, g, old, new), direction(rule, g, new, False)
 

@@ -49,14 +49,18 @@ class Placement:
         }
 
     def inputs(self, leaves: Leaves) -> Leaves:
-        """Gradients or params, split like their state where Explicit axes insist on that."""
-        split = {}
+        """Gradients or params as the links get them.
+
+        Explicit axes insist that they are split like their state. On Auto axes they must not be,
+        or XLA would pass the split back to the params of a loop.
+        """
+        ready = {}
         for i in (self._axes.keys() - self._scope.rows.keys()) & leaves.keys():
             x, axes = leaves[i], self._axes[i]
-            if set(axes) <= set(self._mesh(x, axes).explicit_axes):
-                placed = self._placed(x, axes)
-                split[i] = x if is_padded(placed) else placed
-        return leaves | split
+            is_explicit = set(axes) <= set(self._mesh(x, axes).explicit_axes)
+            placed = self._placed(x, axes) if is_explicit else self._whole(x, axes)
+            ready[i] = x if is_padded(placed) else placed
+        return leaves | ready
 
     def updates(self, updates: Leaves) -> Leaves:
         """Updates that will not pass the state's sharding on to the params."""

@@ -21,7 +21,9 @@ Quantized = dict[str, Array]
 CODES, SCALES = "block_codes", "block_scales"
 SMALLEST_LEAF = 4096
 
-_BLOCK_SIZE = 64
+_BLOCK_SIZE, _LARGEST_BLOCK = 64, 512
+# Below this code, rounding a divisor down would make a step up to four times too long.
+_LEAST_DIVISOR = 3
 _NO_DERIVATIVE = (
     "quantize_state cannot be differentiated through its state, since rounding has no useful "
     "derivative. Differentiate the optimizer without it, or use evolution strategies."
@@ -53,7 +55,7 @@ def _block_shape(x: Array) -> list[int]:
             piece = size // math.gcd(size, math.lcm(shards, device_count(x, axes)))
             missing = math.ceil(_BLOCK_SIZE / math.prod(block))
             block.insert(0, next((n for n in range(missing, piece) if piece % n == 0), piece))
-        if math.prod(block) >= _BLOCK_SIZE:
+        if _BLOCK_SIZE <= math.prod(block) <= _LARGEST_BLOCK:
             break
     return block
 
@@ -65,21 +67,28 @@ def decoded(stored: Quantized) -> Array:
     return sharded_like(share * abs(share) * share**2 * _spread(scales, codes), stored[CODES])
 
 
-def encoded(x: Array, like: Quantized, step: Any = None, keep_nonzero: bool = False) -> Quantized:
+def encoded(
+    x: Array, like: Quantized, step: Any = None, keep_nonzero: Any = False, changed: Any = None
+) -> Quantized:
     """x in the form of `like`.
 
     With a step number, each element is rounded up as often as its place between two codes says, so
     that a slow average does not stall. `keep_nonzero` suits a value that will be a divisor.
+    If only some elements have `changed`, a scale stays while it can, or the others would drift.
     """
     x = refuse_derivatives(cast(x, like[SCALES].dtype), _NO_DERIVATIVE)
     x, scales = _aligned(sharded_like(x, like[CODES]), like[SCALES])
-    scales = _largest(x, scales.shape)
+    old, scales = scales, _largest(x, scales.shape)
+    threshold = 0.5 if step is None else _dither(x, step)
+    if changed is not None:
+        scales = jnp.where((scales <= old) & (16 * scales > old), old, 2 * scales)
+        threshold = jnp.where(changed, threshold, 0.5)
     largest = np.iinfo(like[CODES].dtype).max
     power = safe_divide(abs(x), _spread(scales, x)) * float(largest) ** 4
     below = jnp.floor(jnp.sqrt(jnp.sqrt(power)))
-    threshold = 0.5 if step is None else _dither(x, step)
     up = power > below**4 + threshold * ((below + 1) ** 4 - below**4)
-    size = jnp.clip(below + up.astype(x.dtype), (x != 0).astype(x.dtype) * keep_nonzero, largest)
+    least = (x != 0).astype(x.dtype) * jnp.where(keep_nonzero, _LEAST_DIVISOR, 0)
+    size = jnp.clip(below + up.astype(x.dtype), least, largest)
     codes = jnp.where(x < 0, -size, size).astype(like[CODES].dtype)
     return _in_mapping_of(
         like, sharded_like(codes, like[CODES]), sharded_like(scales, like[SCALES])
@@ -144,7 +153,9 @@ def take_rows(stored: Quantized, entries: Entries) -> Array:
 def put_rows(stored: Quantized, entries: Entries, values: Array, **rounding: Any) -> Quantized:
     """`entries.put`, encoding only those blocks."""
     bands, groups, place = _bands(stored, entries)
-    new = encoded(decoded(bands).at[place].set(values), bands, **rounding)
+    old = decoded(bands)
+    changed = jnp.zeros_like(old, bool).at[place].set(True)
+    new = encoded(old.at[place].set(values), bands, changed=changed, **rounding)
     return _in_mapping_of(stored, *(groups[k].put(stored[k], new[k]) for k in (CODES, SCALES)))
 
 
@@ -152,7 +163,7 @@ def _bands(stored: Quantized, entries: Entries) -> tuple[Quantized, dict[str, En
     """The bands of blocks that hold some rows, where they lie, and each row's place among them."""
     rows, count = entries.indices[:, 0], len(stored[SCALES])
     height = len(stored[CODES]) // count
-    touched = jnp.unique(rows // height, size=len(rows), fill_value=count)
+    touched = jnp.unique(rows // height, size=min(len(rows), count + 1), fill_value=count)
     members = (touched[:, None] * height + jnp.arange(height)[None]).reshape(-1, 1)
     groups = {
         CODES: Entries(members, stored[CODES].shape),

@@ -150,10 +150,13 @@ class Rule(GradientTransformation):
         new = {i: leaf for i, (_, _, leaf) in calls.items()}
         turn = None
         for i, (rule, g, old) in calls.items() if self.accumulates else ():
-            waits = self.costly or parts or g is not scope.given.get(i)
+            computed = g is not scope.given.get(i)
+            waits = self.costly or parts or computed
             # A turn that differs between devices would make a replicated leaf differ too.
             turn = turn if waits and not scope.shards.varying else None
-            slots, handed, turn = scope.on_leaf(i, one_leaf.accumulate, rule, g, old, turn)
+            slots, handed, turn = scope.on_leaf(
+                i, one_leaf.accumulate, rule, g, old, turn, computed
+            )
             note.handed[i] = note.handed.get(i, {}) | handed
             new[i] = dataclasses.replace(old, slots=slots, others=old.others | handed)
         if shared and (calls or not self._defines("tally")):

@@ -66,7 +66,8 @@ def _read(record: Any) -> Array:
 def stored_like(x: Array, like: Any) -> Any:
     """x in the form and the types of a stored array or record."""
     if is_quantized(like):
-        codes = quantized.encoded(x, unpadded(like), keep_nonzero=True)
+        # Which slot this is has been lost, but one that has no negative element may be a divisor.
+        codes = quantized.encoded(x, unpadded(like), keep_nonzero=(x >= 0).all())
         return {k: stored_like(codes[k], like[k]) for k in like}
     if is_padded(like):
         (array,) = like.values()

@@ -1,14 +1,29 @@
 """Reductions of one leaf. Inside `across_shards`, those over all axes cover the whole leaf."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from gradtx.numerics.elementwise import abs_sq, safe_sqrt
-from gradtx.numerics.shards import add_shards, explicit_spec, shard_count, spanned_axes
+from gradtx.numerics.shards import (
+    add_shards,
+    explicit_spec,
+    may_be_split,
+    shard_count,
+    spanned_axes,
+)
+
+SMALL_LEAF = 16_384
+"""The size up to which a leaf's kernels cost more than its memory traffic."""
+
+_FOLD = 8
+_UNSTORED = contextvars.ContextVar[tuple[Array, ...]]("unstored", default=())
 
 
 def total(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
@@ -25,7 +40,42 @@ def whole_size(x: Array) -> int:
 
 def sum_of_squares(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
     """Σ|x|², over some axes or all."""
+    if axis is None and not keepdims and any(x is other for other in _UNSTORED.get()):
+        return add_shards(_squares_as_they_come(x), *spanned_axes([x]))
     return total(abs_sq(x), axis, keepdims)
+
+
+@contextlib.contextmanager
+def unstored(arrays: Iterable[Array]) -> Iterator[None]:
+    """Names arrays that are not in memory, which a norm should compute as it goes."""
+    token = _UNSTORED.set(tuple(x for x in arrays if x.size > SMALL_LEAF and not may_be_split(x)))
+    try:
+        yield
+    finally:
+        _UNSTORED.reset(token)
+
+
+@jax.custom_jvp
+def _squares_as_they_come(x: Array) -> Array:
+    """Σ|x|² of an array that is not in memory.
+
+    On a CPU, XLA stores whatever goes into a plain sum. A short reduction that it does not know
+    for one is fused with the work before it, and leaves an eighth as much to store.
+    """
+    squares = abs_sq(x)
+    axis = next((n for n, size in enumerate(x.shape) if size % _FOLD == 0), None)
+    if axis is None:
+        return squares.sum()
+
+    def folded(squares: Array) -> Array:
+        shape = (*x.shape[:axis], _FOLD, -1, *x.shape[axis + 1 :])
+        zero = np.zeros((), squares.dtype)
+        return lax.reduce(squares.reshape(shape), zero, lambda a, b: abs(a + b), [axis]).sum()
+
+    return lax.platform_dependent(squares, cpu=folded, default=jnp.sum)
+
+
+_squares_as_they_come.defjvp(lambda xs, ts: jax.jvp(lambda x: abs_sq(x).sum(), xs, ts))
 
 
 def norm(x: Array, axis: Any = None, keepdims: bool = False) -> Array:

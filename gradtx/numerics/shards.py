@@ -74,6 +74,12 @@ def explicit_spec(x: Any) -> tuple[Any, ...]:
     return spec + (None,) * (x.ndim - len(spec))
 
 
+def may_be_split(x: Array) -> bool:
+    """Whether XLA may hold x in shards. On Auto mesh axes, its type does not say."""
+    mesh = jax.typeof(x).sharding.mesh
+    return any(explicit_spec(x)) or any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
 def gathered(x: Array) -> Array:
     """x whole on every device, if it is split along Explicit mesh axes."""
     return resharded(x, ())

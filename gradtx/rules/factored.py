@@ -15,6 +15,7 @@ from gradtx.numerics import (
     abs_sq,
     gathered,
     normalize,
+    reread,
     safe_divide,
     safe_sqrt,
     shard_count,
@@ -64,7 +65,9 @@ class scale_by_factored_rms(Rule):
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         decay = self.decay_rate_fn(leaf.time - 1 - self.step_offset, self.decay_rate)
-        means = {name: sum_of_squares(g, a) / g.shape[a] for name, a in self.axes(g).items()}
+        # Reread, or XLA would store the squares to share them between the two sums.
+        sides = zip(self.axes(g).items(), (g, reread(g)), strict=False)
+        means = {name: sum_of_squares(x, axis) / g.shape[axis] for (name, axis), x in sides}
         return {
             name: decay * leaf.slots[name] + (1 - decay) * (mean + self.epsilon)
             for name, mean in (means or {"v": abs_sq(g)}).items()

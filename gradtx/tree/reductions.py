@@ -24,11 +24,11 @@ from gradtx.numerics import (
     widest_real_dtype,
     working_dtype,
 )
-from gradtx.numerics.reductions import local_contract
+from gradtx.numerics.reductions import SMALL_LEAF, local_contract
 from gradtx.numerics.shards import (
     Axes,
     add_shards,
-    explicit_spec,
+    may_be_split,
     spanned_axes,
     varying,
     varying_along,
@@ -37,8 +37,7 @@ from gradtx.tree.sparse import Entries, SparseRows, densified, is_sparse
 
 PyTree = Any
 
-_SMALL_LEAF = 16_384
-_BATCH_LENGTH = 32
+_BATCH_LENGTH = 8
 
 
 class ScaledNorm(NamedTuple):
@@ -129,7 +128,7 @@ def _batches(leaves: list[Array], axes: Sequence[Axes]) -> list[list[int]]:
     for i, leaf in enumerate(leaves):
         kind = jax.typeof(leaf)
         # On Auto axes, leaves of one type may be sharded differently.
-        alone = leaf.size > _SMALL_LEAF or kind.sharding.mesh.auto_axes
+        alone = leaf.size > SMALL_LEAF or kind.sharding.mesh.auto_axes
         groups.setdefault(i if alone else (kind, axes[i]), []).append(i)
     n = _BATCH_LENGTH
     return [group[k : k + n] for group in groups.values() for k in range(0, len(group), n)]
@@ -173,11 +172,6 @@ def _rescaled_sum_of_squares(xs: list[Array], scale: Array) -> Array:
     return total + lost
 
 
-def _is_split(x: Array) -> bool:
-    mesh = jax.typeof(x).sharding.mesh
-    return any(explicit_spec(x)) or any(mesh.shape[name] > 1 for name in mesh.auto_axes)
-
-
 def _safe_scale(squares: Array, leaves: list[Array]) -> Array:
     """1, or a power of two that brings the leaves to where their squares keep their digits."""
     narrowest = min(jnp.finfo(working_dtype(x.dtype)).maxexp for x in leaves)
@@ -217,8 +211,8 @@ def _squares_across_devices(leaves: list[Array], axes: Sequence[Axes]) -> tuple[
 def _scaled_norm(leaves: list[Array], axes: tuple[Axes, ...]) -> ScaledNorm:
     if not leaves:
         return ScaledNorm(jnp.zeros((), jnp.float32), jnp.ones((), jnp.float32))
-    is_split = any(axes) or any(map(_is_split, leaves))
-    measure = _squares_across_devices if is_split else _squares_on_one_device
+    is_spread = any(axes) or any(map(may_be_split, leaves))
+    measure = _squares_across_devices if is_spread else _squares_on_one_device
     squares, scale = measure(lax.stop_gradient(leaves), axes)
     return ScaledNorm(safe_sqrt(squares) / jnp.maximum(scale, 1), jnp.minimum(scale, 1))
 

@@ -70,8 +70,7 @@ def test_noisy_moments_of_very_different_sizes_have_no_bias():
 def test_a_tiny_element_beside_a_large_one_takes_no_giant_step():
     grads = jnp.tile(jnp.logspace(-12, 0, 64), 64)
     params, _ = train(SMALL, jnp.zeros(4096), [grads] * 5)
-    # The two smallest codes are 16 times apart, which may make a step four times too long.
-    assert abs(params).max() < 4 * 5e-3
+    assert abs(params).max() < 2 * 5e-3
 
 
 @every_transformation

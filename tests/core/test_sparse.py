@@ -94,15 +94,15 @@ def test_every_transformation_gives_the_dense_step_where_it_steps(tx):
     ids=lambda tx: tx.name,
 )
 def test_a_donated_step_makes_no_pass_over_the_table(tx):
-    table = jax.ShapeDtypeStruct((2**20, 16), jnp.float32)
-    grads = SparseRows(jnp.arange(8), jnp.ones((8, 16)))
+    table = jax.ShapeDtypeStruct((100_003, 64), jnp.float32)
+    grads = SparseRows(jnp.arange(8), jnp.ones((8, 64)))
     donating = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
     compiled = donating.lower(table, jax.eval_shape(tx.init, table), grads).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**20
     assert not [
         line
         for line in compiled.as_text().splitlines()
-        if "[1048576,16]" in line and " copy(" in line
+        if "[100003,64]" in line and " copy(" in line
     ]
 
 
@@ -122,6 +122,17 @@ def test_a_quantized_table_follows_the_float32_one():
         train(tx, table, gradients)[0] for tx in (gradtx.quantize_state(ADAMW, 16), ADAMW)
     )
     assert_close(ours, exact, atol=1e-3)
+
+
+def test_quantized_rows_do_not_drift_while_their_neighbour_trains():
+    tx, rng = gradtx.quantize_state(gradtx.adam(0.1)), np.random.default_rng(0)
+    table, state = train(tx, np.zeros((64, 64), np.float32), [rng.uniform(1, 2, (64, 64))])
+    steps = SparseRows(np.zeros((1000, 1), int), rng.standard_normal((1000, 1, 64)))
+    (_, later), _ = jax.lax.scan(
+        lambda carry, g: (step(tx, *carry, g), None), (table, state), steps
+    )
+    assert_close(later.nu[1:], state.nu[1:], rtol=0.5)
+    assert_close(later.nu[1:8].mean(), state.nu[1:8].mean(), rtol=0.03)
 
 
 def test_bfloat16_rows_keep_small_steps_through_optaxs_apply_updates():

@@ -100,7 +100,11 @@ def test_what_mixes_a_shards_elements_is_refused(tx):
         mapped(gradtx.across_shards(tx, "x"))(PARAMS)
 
 
-@pytest.mark.parametrize("tx", [by_total(), gradtx.chain(optax.adam(0.1))], ids=lambda tx: tx.name)
+@pytest.mark.parametrize(
+    "tx",
+    [by_total(), gradtx.chain(optax.adam(0.1)), gradtx.chain(optax.chain(CLIP))],
+    ids=lambda tx: tx.name,
+)
 def test_other_peoples_links_work_where_they_can(tx):
     assert_close(mapped(gradtx.across_shards(tx, "x"))(PARAMS), first_update(tx, PARAMS))
 

@@ -61,6 +61,18 @@ def test_params_that_are_split_along_another_axis_stay_so(kind):
     assert share_on_one_device(state.mu["b"]) == (0.25 if kind == AxisType.Explicit else 0.5)
 
 
+@both_axis_types
+def test_the_params_of_a_loop_stay_whole(kind):
+    tx, params = gradtx.shard_state(ADAMW, "x"), on(mesh_of(kind))[0]
+
+    def loop(*carry):
+        return jax.lax.scan(lambda c, _: (step(tx, *c, c[0]), None), carry, length=2)[0]
+
+    result, state = jax.jit(loop)(params, tx.init(params))
+    assert same_sharding(result, params)
+    assert share_on_one_device(state) < 0.3
+
+
 def test_flax_nnx_holds_a_padded_state():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     with jax.set_mesh(mesh_of()):
