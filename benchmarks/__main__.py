@@ -7,7 +7,17 @@ import os
 
 import jax
 
-from benchmarks import catalogue, eager, interfaces, meta, step, torch_peer, training
+from benchmarks import (
+    catalogue,
+    eager,
+    interfaces,
+    meta,
+    overheads,
+    state,
+    step,
+    torch_peer,
+    training,
+)
 from benchmarks.trees import TREES
 
 TREE_SUITES = {
@@ -16,8 +26,17 @@ TREE_SUITES = {
     "eager": eager.run,
     "interfaces": interfaces.run,
     "training": training.run,
+    "overheads": overheads.run,
+    "storage": state.run_storage,
 }
-SUITES = TREE_SUITES | {"meta": meta.run, "horizon": meta.run_horizon, "methods": meta.run_methods}
+SUITES = TREE_SUITES | {
+    "meta": meta.run,
+    "horizon": meta.run_horizon,
+    "methods": meta.run_methods,
+    "growth": overheads.run_growth,
+    "sparse": state.run_sparse,
+    "quantized": state.run_quantized_training,
+}
 
 
 def main():

@@ -1,5 +1,6 @@
-"""clip + AdamW through each way of calling an optimizer."""
+"""A recipe through each way of calling an optimizer."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +8,7 @@ import optax
 from flax.training.train_state import TrainState
 
 import gradtx
-from benchmarks.recipes import clipped, step_function
+from benchmarks.recipes import RECIPES, step_function
 from benchmarks.timing import Run, Table, check_agreement, race, seconds
 from benchmarks.trees import TREES, describe, random_tree
 
@@ -20,8 +21,7 @@ SCAN_LENGTH = 4
 
 
 def _wrapped(wrap):
-    def build(lib, params, grads):
-        tx = clipped(lib)
+    def build(lib, tx, params, grads):
         return Run(wrap(step_function(lib, tx)), params, tx.init(params), grads)
 
     return build
@@ -42,34 +42,33 @@ def _scanned(step):
     return _donating(steps)
 
 
-def _pmap(lib, params, grads):
-    tx = clipped(lib)
+def _pmap(lib, tx, params, grads):
     replicate = jax.pmap(lambda _, tree: tree, in_axes=(0, None))
     params, grads = (replicate(jnp.arange(jax.local_device_count()), t) for t in (params, grads))
     step = jax.pmap(step_function(lib, tx), donate_argnums=(0, 1))
     return Run(step, params, jax.pmap(tx.init)(params), grads)
 
 
-def _sharded(lib, params, grads):
+def _sharded(lib, tx, params, grads):
     mesh = jax.sharding.Mesh(np.array(jax.devices()), "x")
 
     def shard(leaf):
         spec = jax.P("x") if len(leaf) % mesh.size == 0 else jax.P()
         return jax.device_put(leaf, jax.NamedSharding(mesh, spec))
 
-    return _wrapped(_donating)(lib, *jax.tree.map(shard, (params, grads)))
+    return _wrapped(_donating)(lib, tx, *jax.tree.map(shard, (params, grads)))
 
 
-def _train_state(lib, params, grads):
+def _train_state(lib, tx, params, grads):
     def step(params, state, grads):
         state = state.replace(params=params).apply_gradients(grads=grads)
         return state.params, state.replace(params=None)
 
-    state = TrainState.create(apply_fn=None, params=params, tx=clipped(lib))
+    state = TrainState.create(apply_fn=None, params=params, tx=tx)
     return Run(_donating(step), params, state.replace(params=None), grads)
 
 
-def _nnx(lib, params, grads):
+def _nnx(lib, tx, params, grads):
     def as_model(tree):
         return nnx.List([nnx.Param(leaf) for leaf in jax.tree.leaves(tree)])
 
@@ -78,8 +77,43 @@ def _nnx(lib, params, grads):
         return model, optimizer
 
     model = as_model(params)
-    optimizer = nnx.Optimizer(model, clipped(lib), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     return Run(_donating(step), model, optimizer, nnx.state(as_model(grads)))
+
+
+def _equinox(lib, tx, params, grads):
+    @eqx.filter_jit(donate="all-except-first")
+    def step(grads, model, state):
+        updates, state = tx.update(grads, state, model)
+        return eqx.apply_updates(model, updates), state
+
+    return Run(
+        lambda model, state, grads: step(grads, model, state), params, tx.init(params), grads
+    )
+
+
+def _unrolled(lib, tx, params, grads):
+    """A run with no derivative, through `meta.unroll` or a scan, on a loss that is nearly free."""
+
+    def loss(params, factor):
+        return factor * sum(map(jnp.sum, jax.tree.leaves(jax.tree.map(jnp.square, params))))
+
+    def steps(params, state, factors):
+        if lib is gradtx:
+            result = gradtx.meta.unroll(loss, tx, params, factors, state=state)
+            return result.params, result.state, result.losses
+
+        def body(carry, factor):
+            value, grads = jax.value_and_grad(loss)(carry[0], factor)
+            return step_function(lib, tx)(*carry, grads), value
+
+        carry, losses = jax.lax.scan(body, (params, state), factors)
+        return *carry, losses
+
+    jitted = _donating(steps)
+    return Run(
+        lambda *args: jitted(*args)[:2], params, tx.init(params), jnp.linspace(1, 2, SCAN_LENGTH)
+    )
 
 
 INTERFACES = {
@@ -90,13 +124,23 @@ INTERFACES = {
     "pmap": _pmap,
     "sharded jit": _sharded,
     "Flax TrainState": _train_state,
+    "Equinox": _equinox,
+    f"unroll of {SCAN_LENGTH} steps": _unrolled,
 } | ({"Flax NNX": _nnx} if nnx else {})
 
 
-def run(tree, rounds):
-    shapes = TREES[tree]
+def run(tree, rounds, only=None):
+    for name in only or ["clip + AdamW"]:
+        _run_recipe(name, tree, rounds)
+
+
+def _run_recipe(recipe, tree, rounds):
+    def begin(build, lib):
+        trees = (random_tree(TREES[tree], seed) for seed in (0, 1))
+        return build(lib, RECIPES[recipe].build(lib), *trees)
+
     table = Table(
-        f"clip + AdamW by interface: {describe(tree)}",
+        f"{recipe} by interface: {describe(tree)}",
         *("Interface", "gradtx ms", "optax ms", "optax ÷ gradtx"),
         *("gradtx first call s", "optax first call s"),
     )
@@ -104,10 +148,10 @@ def run(tree, rounds):
         runs, first = {}, []
         for lib in (gradtx, optax):
             jax.clear_caches()
-            runs[lib.__name__] = build(lib, random_tree(shapes, 0), random_tree(shapes, 1))
+            runs[lib.__name__] = begin(build, lib)
             first.append(seconds(runs[lib.__name__]))
-        ms = race(runs, rounds, steps=3)
-        start = build(optax, random_tree(shapes, 0), random_tree(shapes, 1)).params
+        ms = race(runs, rounds, steps=2)
+        start = begin(build, optax).params
         check_agreement(start, runs["gradtx"].params, runs["optax"].params, name)
         table.row(
             name,

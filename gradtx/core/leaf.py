@@ -19,7 +19,7 @@ from gradtx.core.parts import NeedsDense
 from gradtx.core.quantized import is_quantized
 from gradtx.core.scope import Scope
 from gradtx.numerics import cast, real_dtype, reread, sharded_like, widen, working_dtype
-from gradtx.numerics.reductions import SMALL_LEAF, unstored
+from gradtx.numerics.reductions import SMALL_LEAF, is_converted, unstored
 from gradtx.numerics.shards import (
     add_shards,
     explicit_spec,
@@ -187,9 +187,11 @@ def accumulate(
 def _accumulate(
     rule: Any, g: Array, leaf: Leaf, turn: Array | None, computed: bool
 ) -> tuple[Any, Any, Any]:
+    computed |= is_converted(g)
     g = widen(g) if turn is None else jnp.where(turn, 0, widen(g))
     opened = _opened(leaf, g)
-    with unstored([g] * computed + [x for x in opened.others.values() if is_float(x)]):
+    converted = [opened.param] if leaf.param is not None and is_converted(leaf.param) else []
+    with unstored([g] * computed + converted + list(filter(is_float, opened.others.values()))):
         new = in_precision(rule, g.dtype).accumulate(g, opened)
     present = {name: old for name, old in leaf.slots.items() if old is not None}
     if not new.keys() >= present.keys():
@@ -197,6 +199,7 @@ def _accumulate(
     kept = {k: _kept(new[k], old, rule, k, leaf.step) for k, old in present.items()}
     handed = {k: value for k, value in new.items() if k not in leaf.slots}
     marks = [x for x in handed.values() if is_float(x) and (rule.costly or not x.shape)]
+    marks += [x for x in kept.values() if is_float(x) and x.ndim < g.ndim] if computed else []
     for x in (x.ravel()[0] for x in marks if g.size > SMALL_LEAF):
         turn = (x.real < 0) & (x.real > 0) | (False if turn is None else turn)
     return leaf.slots | kept, handed, turn

@@ -19,6 +19,7 @@ from gradtx.core.scope import Leaves, Scope
 from gradtx.core.slots import StoredSlot
 from gradtx.core.transformation import GradientTransformation
 from gradtx.numerics import cast, increment, widest_real_dtype
+from gradtx.numerics.reductions import is_converted
 
 
 class _Note(NamedTuple):
@@ -151,7 +152,7 @@ class Rule(GradientTransformation):
         turn = None
         for i, (rule, g, old) in calls.items() if self.accumulates else ():
             computed = g is not scope.given.get(i)
-            waits = self.costly or parts or computed
+            waits = self.costly or parts or computed or is_converted(g)
             # A turn that differs between devices would make a replicated leaf differ too.
             turn = turn if waits and not scope.shards.varying else None
             slots, handed, turn = scope.on_leaf(

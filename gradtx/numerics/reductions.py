@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx.numerics.elementwise import abs_sq, safe_sqrt
+from gradtx.numerics.elementwise import abs_sq, is_narrow, safe_sqrt
 from gradtx.numerics.shards import (
     add_shards,
     explicit_spec,
@@ -18,6 +19,7 @@ from gradtx.numerics.shards import (
     shard_count,
     spanned_axes,
 )
+from gradtx.numerics.staging import reread
 
 SMALL_LEAF = 16_384
 """The size up to which a leaf's kernels cost more than its memory traffic."""
@@ -40,9 +42,21 @@ def whole_size(x: Array) -> int:
 
 def sum_of_squares(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
     """Σ|x|², over some axes or all."""
-    if axis is None and not keepdims and any(x is other for other in _UNSTORED.get()):
-        return add_shards(_squares_as_they_come(x), *spanned_axes([x]))
+    if axis is None and not keepdims and _is_unstored(x):
+        return add_shards(_squares_as_they_come(x, tuple(range(x.ndim))), *spanned_axes([x]))
     return total(abs_sq(x), axis, keepdims)
+
+
+def squares_along(x: Array, axes: Iterable[int]) -> list[Array]:
+    """Σ|x|² along each of several axes, with no array of the squares."""
+    sums = []
+    for axis in axes:
+        if _is_unstored(x):
+            sums.append(_squares_as_they_come(x, (axis,)))
+        else:
+            # Reread, or XLA would store the squares to share them with the next sum.
+            sums.append(sum_of_squares(x := reread(x), axis))
+    return sums
 
 
 @contextlib.contextmanager
@@ -55,27 +69,36 @@ def unstored(arrays: Iterable[Array]) -> Iterator[None]:
         _UNSTORED.reset(token)
 
 
-@jax.custom_jvp
-def _squares_as_they_come(x: Array) -> Array:
-    """Σ|x|² of an array that is not in memory.
+def is_converted(x: Array) -> bool:
+    """Whether x is widened, or taken apart, on its way into a sum of squares."""
+    return is_narrow(x.dtype) or jnp.iscomplexobj(x)
+
+
+def _is_unstored(x: Array) -> bool:
+    return any(x is other for other in _UNSTORED.get())
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _squares_as_they_come(x: Array, axes: tuple[int, ...]) -> Array:
+    """Σ|x|² along some axes of an array that is not in memory.
 
     On a CPU, XLA stores whatever goes into a plain sum. A short reduction that it does not know
     for one is fused with the work before it, and leaves an eighth as much to store.
     """
-    squares = abs_sq(x)
-    axis = next((n for n, size in enumerate(x.shape) if size % _FOLD == 0), None)
-    if axis is None:
-        return squares.sum()
+    axis = max(axes, key=lambda n: (x.shape[n] % _FOLD == 0, x.shape[n]))
+    if x.shape[axis] < _FOLD:
+        return abs_sq(x).sum(axes)
 
-    def folded(squares: Array) -> Array:
-        shape = (*x.shape[:axis], _FOLD, -1, *x.shape[axis + 1 :])
-        zero = np.zeros((), squares.dtype)
-        return lax.reduce(squares.reshape(shape), zero, lambda a, b: abs(a + b), [axis]).sum()
+    def folded(x: Array) -> Array:
+        most, rest = jnp.split(x, [x.shape[axis] // _FOLD * _FOLD], axis)
+        squares = abs_sq(most).reshape(*x.shape[:axis], _FOLD, -1, *x.shape[axis + 1 :])
+        fewer = lax.reduce(squares, np.zeros((), squares.dtype), lambda a, b: abs(a + b), [axis])
+        return fewer.sum(axes) + abs_sq(rest).sum(axes)
 
-    return lax.platform_dependent(squares, cpu=folded, default=jnp.sum)
+    return lax.platform_dependent(x, cpu=folded, default=lambda x: abs_sq(x).sum(axes))
 
 
-_squares_as_they_come.defjvp(lambda xs, ts: jax.jvp(lambda x: abs_sq(x).sum(), xs, ts))
+_squares_as_they_come.defjvp(lambda axes, xs, ts: jax.jvp(lambda x: abs_sq(x).sum(axes), xs, ts))
 
 
 def norm(x: Array, axis: Any = None, keepdims: bool = False) -> Array:

@@ -15,12 +15,11 @@ from gradtx.numerics import (
     abs_sq,
     gathered,
     normalize,
-    reread,
     safe_divide,
     safe_sqrt,
     shard_count,
-    sum_of_squares,
 )
+from gradtx.numerics.reductions import squares_along
 
 
 def power_decay(count: Array, exponent: Array) -> Array:
@@ -65,9 +64,9 @@ class scale_by_factored_rms(Rule):
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         decay = self.decay_rate_fn(leaf.time - 1 - self.step_offset, self.decay_rate)
-        # Reread, or XLA would store the squares to share them between the two sums.
-        sides = zip(self.axes(g).items(), (g, reread(g)), strict=False)
-        means = {name: sum_of_squares(x, axis) / g.shape[axis] for (name, axis), x in sides}
+        axes = self.axes(g)
+        sums = zip(axes.items(), squares_along(g, axes.values()), strict=True)
+        means = {name: squares / g.shape[axis] for (name, axis), squares in sums}
         return {
             name: decay * leaf.slots[name] + (1 - decay) * (mean + self.epsilon)
             for name, mean in (means or {"v": abs_sq(g)}).items()

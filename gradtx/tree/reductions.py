@@ -24,12 +24,14 @@ from gradtx.numerics import (
     widest_real_dtype,
     working_dtype,
 )
-from gradtx.numerics.reductions import SMALL_LEAF, local_contract
+from gradtx.numerics.reductions import SMALL_LEAF, local_contract, sum_of_squares, unstored
 from gradtx.numerics.shards import (
     Axes,
+    Span,
     add_shards,
     may_be_split,
     spanned_axes,
+    spanning,
     varying,
     varying_along,
 )
@@ -118,7 +120,12 @@ def _add_up(terms: list[Array]) -> Array:
 
 def _vdot(xs: list[Array], ys: list[Array], axes: Sequence[Axes]) -> Array:
     batches = _batches(xs, axes)
-    terms = [_batch_vdot([xs[i] for i in b], [ys[i] for i in b]) for b in batches]
+    terms = [
+        _complex_squares(xs[b[0]])
+        if xs is ys and len(b) == 1 and jnp.iscomplexobj(xs[b[0]])
+        else _batch_vdot([xs[i] for i in b], [ys[i] for i in b])
+        for b in batches
+    ]
     return add_leaves(terms, [axes[b[0]] for b in batches])
 
 
@@ -138,6 +145,14 @@ def _batches(leaves: list[Array], axes: Sequence[Axes]) -> list[list[int]]:
 def _batch_vdot(xs: list[Array], ys: list[Array]) -> Array:
     # Reread, or XLA would store the squares to share them with a second moment.
     return _contract(*([widen(reread(x)) for x in side] for side in (xs, ys)))
+
+
+@jax.jit
+def _complex_squares(x: Array) -> Array:
+    # A contraction would store the real and the imaginary parts.
+    x = reread(x)
+    with unstored([x]), spanning(Span()):
+        return sum_of_squares(x)
 
 
 def _contract(xs: list[Array], ys: list[Array]) -> Array:

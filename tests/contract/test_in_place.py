@@ -17,9 +17,9 @@ NEED_TEMPORARIES = [
     *("scale_by_galore", "scale_by_muon", "scale_by_shampoo", "scale_by_soap", "scale_by_lbfgs"),
     *("scale_by_backtracking_linesearch", "scale_by_zoom_linesearch", "sam"),
     *("scale_by_optimistic_gradient", "scale_by_rprop", "scale_by_belief", "dadapt_step"),
-    *("scale_by_sm3", "scale_by_factored_rms", "hutchinson_estimator_diag_hessian"),
-    *("cautious", "graft", "lookahead", "mechanize"),
-    *("lamb", "polyak_sgd"),
+    *("scale_by_sm3", "hutchinson_estimator_diag_hessian"),
+    *("graft", "lookahead", "mechanize"),
+    "polyak_sgd",
     *("prodigy", "schedule_free"),  # with JAX 0.12
 ]
 IN_PLACE = {k: tx for k, tx in TRANSFORMATIONS.items() if not has_link(tx, *NEED_TEMPORARIES)}
@@ -45,3 +45,8 @@ def test_float32(name):
 @pytest.mark.parametrize("name", RECIPES)
 def test_bfloat16(name):
     assert share_of_temporaries(CASES[name], jnp.bfloat16) < 0.25
+
+
+@pytest.mark.parametrize("name", ["clip + AdamW", "AdamW if finite", "LAMB"])
+def test_complex(name):
+    assert share_of_temporaries(CASES[name], jnp.complex64) < 0.25

@@ -1,0 +1,36 @@
+"""Leaves above a size take other paths through the norms, which must give the same numbers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradtx
+from tests.support import assert_close, draw, draws, outputs
+
+SHAPES = {"even": (136, 128), "odd": (131, 133), "long": (20_001,), "thin": (3, 3, 2048)}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.complex64])
+@pytest.mark.parametrize("name", ["lamb", "adafactor", "clip_by_global_norm"])
+def test_they_match_optax(name, dtype):
+    trees = draws(3, dtype, SHAPES)
+    wide = jax.tree.map(lambda x: x.astype(np.result_type(np.float32, dtype)), trees)
+    # The params' own type would round the updates.
+    tx = getattr(gradtx, name)(0.1)
+    ours, theirs = (
+        outputs(tx, trees[1:], wide[0]),
+        outputs(getattr(optax, name)(0.1), wide[1:], wide[0]),
+    )
+    assert_close(ours, theirs, rtol=1e-3, atol=1e-6)
+
+
+def test_their_derivatives_match_optax():
+    params, grads, weights = (draw(seed, shapes={"w": (131, 136)}) for seed in range(3))
+
+    def slope(lib):
+        tx = lib.adafactor(0.1, clipping_threshold=0.5)
+        return jax.grad(lambda g: gradtx.tree.vdot(outputs(tx, [g], params)[0], weights))(grads)
+
+    assert_close(slope(gradtx), slope(optax), rtol=1e-3, atol=1e-5)
