@@ -34,6 +34,7 @@ def run(tree, rounds):
     params, grads = random_tree(shapes, 0), random_tree(shapes, 1)
     idle = jax.jit(_idle, donate_argnums=(0, 1), keep_unused=True)
     ms = race(runs | {"idle": Run(idle, params, clipped(gradtx).init(params), grads)}, rounds)
+    params = random_tree(shapes, 0)
     eager = {
         lib.__name__: Run(
             step_function(lib, clipped(lib)), params, clipped(lib).init(params), grads

@@ -184,13 +184,20 @@ def accumulate(
     return jax.lax.platform_dependent(cpu=in_a_branch, default=step)
 
 
+def _in_turn(x: Array, turn: Array | None) -> Array:
+    return x if turn is None else jnp.where(turn, 0, x)
+
+
 def _accumulate(
     rule: Any, g: Array, leaf: Leaf, turn: Array | None, computed: bool
 ) -> tuple[Any, Any, Any]:
     computed |= is_converted(g)
-    g = widen(g) if turn is None else jnp.where(turn, 0, widen(g))
+    g = _in_turn(widen(g), turn)
     opened = _opened(leaf, g)
-    converted = [opened.param] if leaf.param is not None and is_converted(leaf.param) else []
+    converted = []
+    if leaf.param is not None and is_converted(leaf.param):
+        opened = dataclasses.replace(opened, param=_in_turn(opened.param, turn))
+        converted.append(opened.param)
     with unstored([g] * computed + converted + list(filter(is_float, opened.others.values()))):
         new = in_precision(rule, g.dtype).accumulate(g, opened)
     present = {name: old for name, old in leaf.slots.items() if old is not None}
