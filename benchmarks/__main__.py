@@ -33,6 +33,7 @@ SUITES = TREE_SUITES | {
     "meta": meta.run,
     "horizon": meta.run_horizon,
     "methods": meta.run_methods,
+    "finetune": finetune.run,
     "growth": overheads.run_growth,
     "sparse": state.run_sparse,
     "quantized": state.run_quantized_training,

@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradtx.core import leaf as one_leaf
+from gradtx.core import calls as one_leaf
+from gradtx.core.calls import check_part, in_precision
 from gradtx.core.hyper import hyper_fields
-from gradtx.core.leaf import Leaf, Slot, check_part, in_precision
+from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.leaves import is_float
 from gradtx.core.link import Link, Node
 from gradtx.core.scope import Leaves, Scope
