@@ -10,6 +10,7 @@ import jax
 from benchmarks import (
     catalogue,
     eager,
+    finetune,
     interfaces,
     meta,
     overheads,
