@@ -19,7 +19,7 @@ from gradtx.core.parts import NeedsDense
 from gradtx.core.quantized import is_quantized
 from gradtx.core.scope import Scope
 from gradtx.numerics import cast, real_dtype, reread, sharded_like, widen, working_dtype
-from gradtx.numerics.reductions import SMALL_LEAF, is_converted, unstored
+from gradtx.numerics.reductions import is_converted, unstored
 from gradtx.numerics.shards import (
     add_shards,
     explicit_spec,
@@ -29,6 +29,7 @@ from gradtx.numerics.shards import (
     varying,
     varying_along,
 )
+from gradtx.numerics.staging import SMALL_LEAF, false_after
 
 
 def in_precision(rule: Any, dtype: DTypeLike) -> Any:
@@ -148,7 +149,7 @@ def _accumulate(
     if is_computed and not may_be_split(g):
         marks += [x for x in kept.values() if is_float(x) and x.ndim < g.ndim]
     for x in (x.ravel()[0] for x in marks if g.size > SMALL_LEAF):
-        turn = (x.real < 0) & (x.real > 0) | (False if turn is None else turn)
+        turn = false_after(x) | (False if turn is None else turn)
     return leaf.slots | kept, handed, turn
 
 

@@ -19,10 +19,7 @@ from gradtx.numerics.shards import (
     shard_count,
     spanned_axes,
 )
-from gradtx.numerics.staging import reread
-
-SMALL_LEAF = 16_384
-"""The size up to which a leaf's kernels cost more than its memory traffic."""
+from gradtx.numerics.staging import SMALL_LEAF, reread
 
 _FOLD = 8
 _UNSTORED = contextvars.ContextVar[tuple[Array, ...]]("unstored", default=())

@@ -8,6 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradtx.numerics.shards import may_be_split
+
+SMALL_LEAF = 16_384
+"""The size up to which a leaf's kernels cost more than its memory traffic."""
+
 
 @jax.custom_jvp
 def straight_through(value: Array, surrogate: Array) -> Array:
@@ -49,11 +54,18 @@ def refuse_derivatives(x: Any, reason: str) -> Any:
 
 
 def after(x: Array, *others: Array) -> Array:
-    """x, computed only once `others` are. It is NaN where they are.
+    """x, computed only once `others` are.
 
     XLA then overwrites x's slot after its last reader, and need not copy the old value first.
     """
-    return jnp.where(functools.reduce(jnp.logical_or, map(jnp.isnan, others)), jnp.nan, x)
+    return jnp.where(functools.reduce(jnp.logical_or, map(false_after, others)), 0, x)
+
+
+@jax.jit
+def false_after(x: Array) -> Array:
+    """False, which XLA cannot know before it has x. A large x is not read in full for that."""
+    x = x.ravel()[0] if x.size > SMALL_LEAF and not may_be_split(x) else x
+    return (x.real < 0) & (x.real > 0)
 
 
 @jax.custom_batching.custom_vmap

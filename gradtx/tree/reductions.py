@@ -24,7 +24,7 @@ from gradtx.numerics import (
     widest_real_dtype,
     working_dtype,
 )
-from gradtx.numerics.reductions import SMALL_LEAF, local_contract, sum_of_squares, unstored
+from gradtx.numerics.reductions import local_contract, sum_of_squares, unstored
 from gradtx.numerics.shards import (
     Axes,
     Span,
@@ -35,6 +35,7 @@ from gradtx.numerics.shards import (
     varying,
     varying_along,
 )
+from gradtx.numerics.staging import SMALL_LEAF
 from gradtx.tree.sparse import Entries, SparseRows, densified, is_sparse
 
 PyTree = Any
