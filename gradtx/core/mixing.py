@@ -11,8 +11,6 @@ from typing import Any
 import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
-from gradtx.numerics.staging import false_after
-
 _ELEMENTWISE_NAMES = """
 abs acos acosh add and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil
 clamp complex conj convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor
@@ -58,7 +56,7 @@ def _outputs(eqn: Any, kinds: list[_Kind], shapes: set[Any]) -> Sequence[_Kind]:
     name, worst = eqn.primitive.name, max(kinds, default=_Kind.WHOLE)
     if worst is _Kind.WHOLE or name in _COLLECTIVES:
         return [_Kind.WHOLE] * len(eqn.outvars)
-    if eqn.params.get("name") == false_after.__name__:
+    if eqn.params.get("name") == "false_after":  # which only orders the work
         return [_Kind.WHOLE]
     inner = list(jaxprs_in_params(eqn.params))
     if name in _CALLS:
