@@ -59,7 +59,7 @@ def run_growth(rounds):
         *("Leaves", "Parameters", "gradtx ms", "optax ms", "optax ÷ gradtx"),
         *("gradtx first call s", "optax first call s", "gradtx temporaries MB"),
     )
-    trees = [[(10, 10)] * leaves for leaves in (10, 50, 500, 5000)]
+    trees = [[(10, 10)] * leaves for leaves in (10, 100, 1000)]
     trees += [[(500, columns)] * 50 for columns in (100, 1000, 10_000)]
     for shapes in trees:
         (ours, _, our_first), (theirs, _, their_first) = (

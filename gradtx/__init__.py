@@ -24,7 +24,13 @@ from gradtx.combinators.linesearch import (
 from gradtx.combinators.lookahead import lookahead
 from gradtx.combinators.mechanic import mechanize
 from gradtx.combinators.monitoring import measure_with_ema, monitor, snapshot
-from gradtx.combinators.partition import freeze, masked, partition, selective_transform
+from gradtx.combinators.partition import (
+    freeze,
+    masked,
+    multi_transform,
+    partition,
+    selective_transform,
+)
 from gradtx.combinators.quantize import quantize_state
 from gradtx.combinators.sam import sam
 from gradtx.combinators.schedule_free import schedule_free, schedule_free_eval_params
@@ -239,6 +245,7 @@ __all__ = [
     "mechanize",
     "meta",
     "monitor",
+    "multi_transform",
     "muon",
     "nadam",
     "nadamw",

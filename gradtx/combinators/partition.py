@@ -88,6 +88,9 @@ def partition(
     )
 
 
+multi_transform = partition
+
+
 class masked(_Router):
     """Applies `inner` to the leaves that `mask` selects, and passes the others on unchanged.
 

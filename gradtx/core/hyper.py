@@ -12,6 +12,7 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from gradtx.core.labels import Labels
 from gradtx.core.module import Module, data, static
 from gradtx.numerics import total_weight
 
@@ -159,6 +160,10 @@ def hyper(default: Any = dataclasses.MISSING, optional: bool = False, **limits: 
     allowed = Range(**limits)
 
     def convert_setting(x: Any) -> Any:
+        if isinstance(x, Labels):
+            raise ValueError(
+                "takes a tree of values, and no path patterns. For those, use partition."
+            )
         if not callable(x):
             allowed.check(x := as_number(x))
             return x

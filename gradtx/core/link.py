@@ -47,6 +47,8 @@ class Link(Module):
     """The keyword arguments of `update` that the link needs."""
     per_example: ClassVar[bool] = False
     """Whether its gradients have a first axis of examples, which its output lacks."""
+    follows_rate: ClassVar[bool] = False
+    """Whether it takes its input for the step that the params are about to make."""
     exact_params: ClassVar[bool] = False
     """Whether it subtracts params from each other, and so must see 16-bit ones unrounded."""
 

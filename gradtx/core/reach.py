@@ -42,12 +42,14 @@ def find_steps(tx: Link, node: Node, links: Reach, scope: Scope) -> frozenset[in
     Refuses an optimizer that steps on some leaves and lets others pass with their bare gradients.
     """
     with_state = {id(link) for link, own in _entries(tx, node) if own is not None}
-    for position, (link, outside) in enumerate(links):
-        if link.role is Role.BYPASS and outside:
+    for position, (link, leaves) in enumerate(links):
+        if link.follows_rate and leaves & touched_by(links[position:], Role.RATE):
+            raise scope.error(f"{link.name} reads the steps, so it must follow the learning rate.")
+        if link.role is Role.BYPASS and leaves:
             # In this order a link comes right after all those inside it.
             first = position + 1 - len(list(link.walk()))
             raw = _left_raw(
-                outside, links[:first], links[first:position], links[position:], with_state
+                leaves, links[:first], links[first:position], links[position:], with_state
             )
             if raw:
                 raise scope.error(

@@ -20,7 +20,7 @@ class State(NamedTuple):
     """
 
     count: Array  # type: ignore[assignment]
-    """The number of updates made so far."""
+    """The number of calls of `update` so far."""
     links: dict[str, Any]
     """An entry for each link that has state, under the link's name."""
     unrounded: Any
@@ -32,7 +32,10 @@ class State(NamedTuple):
     def __getattr__(self, name: str) -> Any:
         found = [] if name.startswith("_") else find(self, name)
         if len(found) != 1:
-            raise AttributeError(f"{len(found)} links store {name!r}. Look in state.links.")
+            raise AttributeError(
+                f"{len(found)} links store {name!r}. Look in state.links, and for a hyperparameter "
+                "use gradtx.get_hyperparameter."
+            )
         return found[0]
 
 

@@ -153,7 +153,8 @@ def one_cycle_lr(
     """`OneCycleLR`, whose phases end one step before those of `cosine_onecycle_schedule`.
 
     It does not cycle the momentum. For torch's default, pass as the momentum or as `betas[0]`
-    `one_cycle_lr(0.85, total_steps, div_factor=0.85 / 0.95, final_div_factor=1)`.
+    `one_cycle_lr(0.85, total_steps, div_factor=0.85 / 0.95, final_div_factor=1)`, with the
+    rate's own `pct_start`, `anneal_strategy` and `three_phase`.
     """
     top, end = pct_start * total_steps - 1, total_steps - 1
     back = [(2 * top, 1 / div_factor), (end, 1 / final_div_factor)]

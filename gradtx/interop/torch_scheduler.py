@@ -12,7 +12,7 @@ from gradtx.interop.torch_values import TorchParam, as_numpy
 
 
 def is_plateau(scheduler: Mapping[str, Any] | None) -> bool:
-    return scheduler is not None and "num_bad_epochs" in scheduler
+    return isinstance(scheduler, Mapping) and "num_bad_epochs" in scheduler
 
 
 def find_count(

@@ -29,8 +29,8 @@ class keep_params_nonnegative(Rule):
 class average_params(Rule):
     """Keeps a moving average of the params in `state.average`, and passes the steps on.
 
-    It is free of the bias of its start. With no `decay` it is the plain mean of all iterates
-    (Polyak and Juditsky, 1992).
+    It stands last in a chain, and is free of its start's bias. With no `decay` it is the plain
+    mean of all iterates (Polyak and Juditsky, 1992).
 
     >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.average_params(0.9))
     >>> float(tx.update(0.25, tx.init(1.0), 1.0)[1].average)
@@ -40,6 +40,7 @@ class average_params(Rule):
     decay: Hyper = decay_rate(None)
 
     needs_params: ClassVar[bool] = True
+    follows_rate: ClassVar[bool] = True
 
     def slots(self) -> dict[str, Slot]:
         return {"average": Slot(lambda param: param)}

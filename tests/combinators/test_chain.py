@@ -71,3 +71,13 @@ def test_the_state_of_another_optax_link_is_refused():
     tx = gradtx.chain(optax.trace(0.5))
     with pytest.raises(ValueError, match="no entry 'trace'"):
         tx.update(1.0, gradtx.sgd(0.1).init(0.0))
+
+
+def test_an_average_of_the_params_must_follow_the_rate():
+    with pytest.raises(ValueError, match="average_params reads the steps"):
+        gradtx.chain(gradtx.average_params(0.9), gradtx.sgd(0.1)).init(1.0)
+
+
+def test_path_patterns_as_a_hyperparameter_point_to_partition():
+    with pytest.raises(ValueError, match=r"weight_decay takes a tree of values.*partition"):
+        gradtx.adamw(0.1, weight_decay=gradtx.by_path({"bias": 0.0}, default=0.1))
