@@ -21,6 +21,7 @@ from gradtx.core.transformation import GradientTransformation
 from gradtx.numerics import (
     cast,
     safe_power,
+    sharded_like,
     straight_through,
     widen,
     widest_real_dtype,
@@ -45,7 +46,9 @@ class Line:
         self.grad = {
             i: jnp.zeros_like(p, scope.layout.leaves[i].dtype) for i, p in self.params.items()
         }
-        self.grad |= {i: cast(g, self.grad[i].dtype) for i, g in given.items()}
+        self.grad |= {
+            i: sharded_like(cast(g, self.grad[i].dtype), self.grad[i]) for i, g in given.items()
+        }
 
         others = {k: v for k, v in scope.extra.items() if k not in _ARGUMENTS}
         wanted = inspect.signature(scope.extra["value_fn"]).parameters

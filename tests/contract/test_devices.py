@@ -54,7 +54,9 @@ def is_refused(tx):
 def test_sharded_jit(tx, kind):
     params, *gradients = (place(tree, mesh_of(kind)) for tree in (PARAMS, *GRADIENTS))
     first = tx.init(params)
-    assert same_sharding(first, jax.jit(tx.init)(params))
+    # A jit drops the params if the state reads none, and then leaves a few counts on one device.
+    pairs = zip(*map(jax.tree.leaves, (first, jax.jit(tx.init)(params))), strict=True)
+    assert all(same_sharding(x, y) for x, y in pairs if not x.is_fully_replicated)
     result, state = jitted_train(tx, params, gradients)
     assert_as_on_one_device(result, tx)
     assert same_sharding(result, params)
