@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from gradtx import tree as trees
+from gradtx.core.leaves import fill_like
 from gradtx.core.link import Node
 from gradtx.core.module import static
 from gradtx.core.scope import Leaves, Scope
@@ -55,7 +55,8 @@ class monitor(GradientTransformation):
         def first(updates: PyTree, params: PyTree) -> dict[str, Any]:
             states = {name: x.init(params) for name, x in self.measures if not callable(x)}
             values = self._measured(states, updates, params)[self.entry]
-            return {self.entry: trees.zeros_like(values), "measure_states": states}
+            zeros = jax.tree.map(lambda x: fill_like(x, 0, x.dtype), values)
+            return {self.entry: zeros, "measure_states": states}
 
         return scope.on_trees(self.name, first, scope.require_params(self.name))
 

@@ -38,10 +38,11 @@ class Gradients:
             except ValueError as problem:
                 raise scope.error(f"the gradient of {scope.layout.describe(i)} {problem}") from None
         self.shards = Shards({i: axes for i, g in self.raw.items() if (axes := varying(g))})
-        if any(spanning.value.axes):
+        outer = spanning.value
+        if any(outer.axes) and (outer.typed or len(outer.axes) == len(self.raw)):
             # Another library's wrapper stands between `across_shards` and this transformation.
             declared = dict(zip(self.raw, spanned_axes(list(self.raw.values())), strict=True))
-            self.shards = Shards(self.shards.varying, declared, spanning.value.typed)
+            self.shards = Shards(self.shards.varying, declared, outer.typed)
 
     def _add(self, i: int, g: Any, param: Any) -> None:
         if problem := misfit(g, param, self._per_example):
