@@ -1,5 +1,6 @@
 """A state in fewer bits."""
 
+import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from gradtx.core.transformation import Wrapper
 
 
 def _as_bits(bits: Any) -> int:
-    if bits not in (8, 16):
+    if not isinstance(bits, numbers.Integral) or bits not in (8, 16):
         raise ValueError(f"must be 8 or 16, got {bits!r}.")
     return int(bits)
 

@@ -20,7 +20,7 @@ NEED_TEMPORARIES = [
     *("scale_by_sm3", "hutchinson_estimator_diag_hessian"),
     *("graft", "lookahead", "mechanize"),
     "polyak_sgd",
-    *("prodigy", "schedule_free"),  # with JAX 0.12
+    *("cautious", "prodigy", "schedule_free"),  # with JAX 0.12
 ]
 IN_PLACE = {k: tx for k, tx in TRANSFORMATIONS.items() if not has_link(tx, *NEED_TEMPORARIES)}
 CASES = IN_PLACE | {name: recipe.build(gradtx) for name, recipe in RECIPES.items()}

@@ -27,7 +27,8 @@ def as_tree(leaves):
 
 
 def test_all_torch_optimizers_have_cases():
-    assert {case["optimizer"].lower() for case in TORCH} == set(torch.__all__) - {"lr_scheduler"}
+    elsewhere = {"lr_scheduler", "sparse_adam"}  # test_schedulers.py and core/test_sparse.py
+    assert {case["optimizer"].lower() for case in TORCH} == set(torch.__all__) - elsewhere
 
 
 @pytest.mark.usefixtures("x64")
