@@ -24,6 +24,7 @@ def main():
         )
     axes.set_yticks(range(len(rows)), [row["Recipe"] for row in rows])
     axes.set_xlabel("ms a step, 25M float32 parameters, two CPU cores")
+    axes.margins(x=0.08)
     axes.invert_yaxis()
     axes.legend()
     figure.savefig(DOCS / "step.png", dpi=110)
