@@ -202,7 +202,7 @@ def _squares_on_one_device(leaves: list[Array], axes: Sequence[Axes]) -> tuple[A
 
     def recount() -> Array:
         batches = [[leaves[i] for i in batch] for batch in _batches(leaves, axes)]
-        return _add_up([_rescaled_sum_of_squares(xs, scale) for xs in batches])
+        return _add_up([_rescaled_sum_of_squares(xs, scale) for xs in lax.stop_gradient(batches)])
 
     return computed_if(scale != 1, recount, squares), scale
 
@@ -229,7 +229,8 @@ def _scaled_norm(leaves: list[Array], axes: tuple[Axes, ...]) -> ScaledNorm:
         return ScaledNorm(jnp.zeros((), jnp.float32), jnp.ones((), jnp.float32))
     is_spread = any(axes) or any(map(may_be_split, leaves))
     measure = _squares_across_devices if is_spread else _squares_on_one_device
-    squares, scale = measure(lax.stop_gradient(leaves), axes)
+    # No stop_gradient: the gradient of a `scan` forgets the rule below, and differentiates this.
+    squares, scale = measure(leaves, axes)
     return ScaledNorm(safe_sqrt(squares) / jnp.maximum(scale, 1), jnp.minimum(scale, 1))
 
 
