@@ -63,8 +63,11 @@ def _outputs(eqn: Any, kinds: list[_Kind], shapes: set[Any]) -> Sequence[_Kind]:
         choice = kinds.pop(0) if name == "cond" else _Kind.WHOLE
         results = [_results(jaxpr, kinds, shapes) for jaxpr in inner]
         return [max(choice, *each) for each in zip(*results, strict=True)]
-    if name == "while":
-        return _after_loop(eqn.params, kinds, shapes)
+    if name == "scan" and all(
+        [v.aval.shape for v in outer] == [v.aval.shape for v in own]
+        for outer, own in ((eqn.invars, inner[0].invars), (eqn.outvars, inner[0].outvars))
+    ):
+        return _after_loop(inner[0], kinds, shapes)
     parts = [v for v, kind in zip(eqn.invars, kinds, strict=True) if kind is not _Kind.WHOLE]
     is_safe = name in _ELEMENTWISE or _keeps_parts(
         [v.aval.shape for v in parts + list(eqn.outvars)], shapes
@@ -73,14 +76,13 @@ def _outputs(eqn: Any, kinds: list[_Kind], shapes: set[Any]) -> Sequence[_Kind]:
     return [worst if is_safe else _Kind.MIXED] * len(eqn.outvars)
 
 
-def _after_loop(params: Any, kinds: list[_Kind], shapes: set[Any]) -> list[_Kind]:
-    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    test, body = (next(jaxprs_in_params({k: params[k]})) for k in ("cond_jaxpr", "body_jaxpr"))
-    carry = kinds[second:]
+def _after_loop(body: Any, kinds: list[_Kind], shapes: set[Any]) -> list[_Kind]:
+    """The kinds of a loop's results, if it only has constants and a carry."""
+    first = len(kinds) - len(body.outvars)
+    carry = kinds[first:]
     while True:
-        (choice,) = _results(test, kinds[:first] + carry, shapes)
-        after = _results(body, kinds[first:second] + carry, shapes)
-        if carry == (carry := [max(choice, *pair) for pair in zip(carry, after, strict=True)]):
+        after = _results(body, kinds[:first] + carry, shapes)
+        if carry == (carry := list(map(max, carry, after))):
             return carry
 
 

@@ -208,7 +208,7 @@ def _squares_on_one_device(leaves: list[Array], axes: Sequence[Axes]) -> tuple[A
 
 
 def _squares_across_devices(leaves: list[Array], axes: Sequence[Axes]) -> tuple[Array, Array]:
-    """A loop that seldom runs twice. A branch for the second pass would add exchanges."""
+    """A loop that seldom counts twice. A second count of its own would add exchanges."""
 
     def count(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         scale = loop[2]
@@ -220,7 +220,11 @@ def _squares_across_devices(leaves: list[Array], axes: Sequence[Axes]) -> tuple[
     zero = varying_along(
         zero, frozenset().union(*(varying(x) - its for x, its in zip(leaves, axes, strict=True)))
     )
-    return lax.while_loop(lambda loop: loop[1] != loop[2], count, (zero, zero, zero + 1))[:2]
+
+    def if_due(loop: tuple[Array, Array, Array], _: None) -> tuple[Any, None]:
+        return computed_if(loop[1] != loop[2], lambda: count(loop), loop), None
+
+    return lax.scan(if_due, (zero, zero, zero + 1), length=2)[0][:2]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
