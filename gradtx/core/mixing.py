@@ -58,7 +58,7 @@ def _outputs(eqn: Any, kinds: list[_Kind], shapes: set[Any]) -> Sequence[_Kind]:
         return [_Kind.WHOLE] * len(eqn.outvars)
     if eqn.params.get("name") == "false_after":  # which only orders the work
         return [_Kind.WHOLE]
-    inner = list(jaxprs_in_params(eqn.params))
+    inner: list[Any] = list(jaxprs_in_params(eqn.params))
     if name in _CALLS:
         choice = kinds.pop(0) if name == "cond" else _Kind.WHOLE
         results = [_results(jaxpr, kinds, shapes) for jaxpr in inner]
