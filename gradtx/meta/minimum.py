@@ -19,6 +19,8 @@ from gradtx.meta.sweep import Run, untracked_scan
 from gradtx.meta.traced import trace
 from gradtx.numerics import safe_divide, widen
 from gradtx.rules.decay import add_decayed_weights
+from gradtx.rules.layerwise import scale_by_novograd
+from gradtx.rules.rate_free import dadapt_step, prodigy_step
 from gradtx.tree import PyTree, global_norm, vdot
 
 _NOT_CONVERGED = (
@@ -39,6 +41,7 @@ _WEIGHT_DECAY = (
     "implicit: weight decay in tx leads to a point that is no minimum of the loss. Set it to 0, "
     "and add a penalty to loss_fn."
 )
+_DECAYING = add_decayed_weights, dadapt_step, prodigy_step, scale_by_novograd
 _OPTIONS = "solver", "damping", "tolerance", "max_distance"
 _SMALLEST_SCALE = 1e-3
 
@@ -74,9 +77,7 @@ def implicit(
     problem = Problem("implicit", loss_fn, tx, params, batches, steps, state, key, has_aux)
     run = Run(problem.step, problem.start, problem.data)
     end, reports = untracked_scan(run, problem.steps)
-    decays = [
-        link for link, leaves in problem.links if isinstance(link, add_decayed_weights) and leaves
-    ]
+    decays = [link.weight_decay for link, at in problem.links if at and isinstance(link, _DECAYING)]
     if decays:
         decay = global_norm(lax.stop_gradient(decays))
         end = end._replace(params=require(end.params, decay, 0, _WEIGHT_DECAY))
@@ -139,6 +140,8 @@ def _minimum(
         raise TypeError(
             f"The solver must be like conjugate_gradient(), with brackets: got {solver}."
         )
+    if not point:
+        return point
     if tolerance is None:
         tolerance = max(1e-3, *(4 * float(jnp.finfo(p.dtype).eps) for p in point))
     if not all(isinstance(limit, numbers.Real) for limit in (tolerance, max_distance)):

@@ -107,6 +107,8 @@ def test_damping_and_a_zero_cotangent():
         ({"steps": 2}, "needs a minimum"),
         ({"tx": gradtx.sgd(1e3), "max_distance": math.inf}, "needs a minimum"),
         ({"tx": gradtx.adamw(0.1)}, "weight decay in tx"),
+        ({"tx": gradtx.prodigy(weight_decay=1e-3)}, "weight decay in tx"),
+        ({"tx": gradtx.novograd(1e-3, weight_decay=1e-3), "max_distance": math.inf}, "decay in tx"),
     ],
 )
 def test_a_failure_is_never_silent(options, complaint):
@@ -129,6 +131,11 @@ def test_a_minimum_at_zero_and_a_traced_decay_of_zero_are_accepted():
     assert_close(jax.grad(lambda c: meta.at_minimum(lambda p: (p - c) ** 2, 1e-12))(0.0), 1.0)
     tx = gradtx.chain(gradtx.add_decayed_weights(0.0), gradtx.sgd(0.2))
     assert_close(jax.jit(lambda tx: trained(0.3, tx=tx))(tx), exact(0.3))
+
+
+def test_params_with_nothing_to_train_come_back_as_they_are():
+    assert meta.at_minimum(lambda p: 1.0, {"n": 3}) == {"n": 3}
+    assert meta.implicit(lambda p, _: p**2, gradtx.freeze(True), 2.0, steps=1).params == 2
 
 
 def test_a_task_on_each_device():
