@@ -9,12 +9,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx.core.hyper import Range
-from gradtx.meta.inputs import RUN_OPTIONS, as_loss, check_options, strongly_typed, whole_number
+from gradtx.meta.inputs import as_loss, check_options, strongly_typed, whole_number
 from gradtx.meta.problem import Problem, Unrolled
 from gradtx.meta.step import Carry
 from gradtx.meta.sweep import Run, scan
 from gradtx.meta.unconstrained import Learnable
 from gradtx.tree import PyTree, flatten
+
+_OPTIONS = (
+    *("noise_key", "sigma", "pairs", "pairs_at_once", "outer_loss"),
+    *("steps", "state", "key", "has_aux", "model_state"),
+)
 
 
 class Particles(NamedTuple):
@@ -50,6 +55,7 @@ def antithetic_es(
     >>> bool(estimate.grad.free["learning_rate"][0] < 0)
     True
     """
+    check_options("antithetic_es", options, _OPTIONS)
     estimate = _estimate("antithetic_es", loss_fn, tx, params, batches, None, **options)
     return estimate._replace(particles=None)
 
@@ -80,6 +86,7 @@ def persistent_es(
             `pairs_at_once`: How many are computed together, to bound memory. Default all.
             `outer_loss`: A function of one run's `Unrolled`. Default the sum of its losses.
     """
+    check_options("persistent_es", options, _OPTIONS)
     return _estimate("persistent_es", loss_fn, tx, params, batches, particles, **options)
 
 
@@ -98,7 +105,6 @@ def _estimate(
     outer_loss: Callable[[Unrolled], Array] = lambda result: result.losses.sum(),
     **problem_options: Any,
 ) -> Estimate:
-    check_options(name, problem_options, RUN_OPTIONS)
     if not isinstance(tx, Learnable):
         raise TypeError(f'{name}: say what to perturb, as in meta.learnable(tx, "learning_rate").')
     if noise_key is None:
@@ -113,6 +119,8 @@ def _estimate(
     pairs = whole_number((held or 32) if pairs is None else pairs, f"{name}: pairs", at_least=2)
     if held not in (None, pairs):
         raise ValueError(f"{name}: pairs is {pairs}, but the particles are {held} pairs.")
+    if pairs_at_once is not None:
+        pairs_at_once = whole_number(pairs_at_once, f"{name}: pairs_at_once", at_least=1)
     center = [strongly_typed(x) for x in leaves]
 
     def run(sign: Array, noise: list[Array], start: Carry) -> tuple[Array, Carry]:

@@ -11,8 +11,8 @@ from gradtx.core.layout import Layout
 from gradtx.core.reach import Reach, reach
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.state import as_state
-from gradtx.core.transformation import Foreign, as_transformation
-from gradtx.meta.inputs import is_trainable
+from gradtx.core.transformation import Foreign
+from gradtx.meta.inputs import as_optimizer, is_trainable
 from gradtx.meta.unconstrained import Learnable
 from gradtx.tree import PyTree
 
@@ -21,10 +21,7 @@ class InnerOptimizer:
     """Another library's optimizer keeps its own state, and sees only the floats of the params."""
 
     def __init__(self, tx: Any, caller: str) -> None:
-        try:
-            self.tx = tx.optimizer if isinstance(tx, Learnable) else as_transformation(tx)
-        except ValueError as error:
-            raise TypeError(f"{caller}: tx {error}") from None
+        self.tx = tx.optimizer if isinstance(tx, Learnable) else as_optimizer(tx, f"{caller}: tx")
 
     def reach(self, params: PyTree, floats: Leaves) -> Reach:
         count = jnp.zeros((), jnp.int32)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.tree import PyTree
 
 
@@ -24,13 +25,10 @@ def whole_number(value: Any, what: str, at_least: int = 0) -> int:
     return number
 
 
-RUN_OPTIONS = "steps", "state", "key", "has_aux", "model_state"
-
-
 def check_options(name: str, options: Iterable[str], known: Sequence[str]) -> None:
     for option in options:
         if option not in known:
-            raise TypeError(f"{name}: there is no option {option!r}. Others are {list(known)}.")
+            raise TypeError(f"{name}: there is no option {option!r}. Choose from {list(known)}.")
 
 
 def count_steps(name: str, batches: PyTree, steps: Any) -> int:
@@ -53,6 +51,13 @@ def count_steps(name: str, batches: PyTree, steps: Any) -> int:
                 f"{name}: {first} gives {length} steps, but {other} has {other_length} on axis 0."
             )
     return length
+
+
+def as_optimizer(tx: Any, what: str) -> GradientTransformation:
+    try:
+        return as_transformation(tx)
+    except ValueError as error:
+        raise TypeError(f"{what} {error}") from None
 
 
 def as_loss(value: Any, what: str, advice: str = "") -> Array:

@@ -10,8 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from gradtx.core.apply import apply_updates
 from gradtx.core.hyper import Range
-from gradtx.core.transformation import as_transformation
-from gradtx.meta.inputs import RUN_OPTIONS, as_loss, check_options
+from gradtx.meta.inputs import as_loss, as_optimizer
 from gradtx.meta.partial import fill, floats, only, zeros
 from gradtx.meta.problem import Problem
 from gradtx.meta.step import Arrays, Carry
@@ -53,7 +52,11 @@ def online(
     outer_loss: Callable[[PyTree, PyTree], Array] | None = None,
     discount: Any = 0.9,
     tuner: Tuner | None = None,
-    **problem_options: Any,
+    steps: int | None = None,
+    state: Any = None,
+    key: Array | None = None,
+    has_aux: bool = False,
+    model_state: PyTree = None,
 ) -> Tuned:
     """Trains like `unroll`, while `outer` moves the hyperparameters down their gradient.
 
@@ -62,7 +65,7 @@ def online(
     a step.
 
     Args:
-        loss_fn, params, batches: As for `unroll`.
+        loss_fn, params, batches, steps, state, key, has_aux, model_state: As for `unroll`.
         tx: The result of `learnable`.
         outer: The optimizer of the hyperparameters, which makes one update at each step.
         outer_loss: `outer_loss(params, batch)`, taken before each step's update. The default is
@@ -71,7 +74,6 @@ def online(
             last step counts, as in hypergradient descent, and at 1 the gradient is exact.
         tuner: An earlier result's `tuner`, to go on from there with its `tx`, params and state.
             A `key` must then be a new one.
-        **problem_options: `steps`, `state`, `key`, `has_aux` and `model_state`, as for `unroll`.
 
     >>> tx = gradtx.meta.learnable(gradtx.sgd(1e-4), "learning_rate")
     >>> result = gradtx.meta.online(lambda p, _: p**2, tx, 1.0, steps=90, outer=gradtx.adam(0.1))
@@ -84,9 +86,10 @@ def online(
         Range(at_least=0, at_most=1).check(discount)
     except ValueError as error:
         raise ValueError(f"online: discount {error}") from None
-    check_options("online", problem_options, RUN_OPTIONS)
-    problem = Problem("online", loss_fn, tx, params, batches, **problem_options)
-    outer = as_transformation(outer)
+    outer = as_optimizer(outer, "online: outer")
+    problem = Problem(
+        "online", loss_fn, tx, params, batches, steps, state, key, has_aux, model_state
+    )
     numbers, as_tx = ravel_pytree(tx)
     if tuner is None:
         blank = jax.tree.map(

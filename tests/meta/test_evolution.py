@@ -65,6 +65,9 @@ def test_persistent_pairs_see_past_the_window():
     [
         ({"sigma": 0}, "sigma must be positive"),
         ({"pairs": 1}, "pairs must be at least 2"),
+        ({"pairs_at_once": -1}, "pairs_at_once must be at least 1"),
+        ({"sigmas": 1}, "no option 'sigmas'.*'sigma'"),
+        ({"particles": None}, "no option 'particles'"),
         ({"tx": gradtx.adam(0.1)}, "say what to perturb"),
         ({"outer_loss": lambda r: r.losses}, "outer_loss must return a real scalar"),
     ],

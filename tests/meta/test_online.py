@@ -67,3 +67,5 @@ def test_bad_input_is_named():
         online(loss, gradtx.adam(0.1), network(), data(2), outer=gradtx.sgd(1))
     with pytest.raises(ValueError, match="discount must be"):
         online(loss, adam(), network(), data(2), outer=gradtx.sgd(1), discount=2)
+    with pytest.raises(TypeError, match="online: outer must be a transformation"):
+        online(loss, adam(), network(), data(2), outer=gradtx.sgd)
