@@ -49,7 +49,11 @@ def lbfgs(
     return [scale_by_lbfgs(memory_size, scale_init_precond), rate, linesearch]
 
 
-@recipe(b2="ema.decay", weight_decay_mask="add_decayed_weights.mask")
+@recipe(
+    b2="ema.decay",
+    weight_decay_mask="add_decayed_weights.mask",
+    hessian_diagonal_fn="periodic_average.estimator",
+)
 def sophia(
     learning_rate: Hyper,
     b1: Hyper = 0.965,

@@ -101,7 +101,7 @@ def muon(
     return [partition({"matrices": matrices, "others": others}, _MatrixOrNot(axes))]
 
 
-@recipe(b1="ema.decay", grafting_eps="scale_by_rms.eps")
+@recipe(b1="ema.decay", grafting="graft.magnitude", grafting_eps="scale_by_rms.eps")
 def shampoo(
     learning_rate: Hyper,
     b1: Hyper = 0.9,
