@@ -11,8 +11,8 @@ from jax import Array, lax
 from gradtx.core.hyper import Range
 from gradtx.meta.inputs import as_loss, check_options, strongly_typed, whole_number
 from gradtx.meta.problem import Problem, Unrolled
-from gradtx.meta.step import Carry
-from gradtx.meta.sweep import Run, scan
+from gradtx.meta.step import Carry, Run
+from gradtx.meta.sweep import scan
 from gradtx.meta.unconstrained import Learnable
 from gradtx.tree import PyTree, flatten
 

@@ -14,8 +14,8 @@ from gradtx.meta.inputs import as_loss, check_options, is_trainable, strongly_ty
 from gradtx.meta.problem import Problem, Unrolled
 from gradtx.meta.runtime import require
 from gradtx.meta.solvers import Matvec, Solver, conjugate_gradient
-from gradtx.meta.step import Arrays
-from gradtx.meta.sweep import Run, untracked_scan
+from gradtx.meta.step import Arrays, Run
+from gradtx.meta.sweep import untracked_scan
 from gradtx.meta.traced import trace
 from gradtx.numerics import safe_divide, widen
 from gradtx.rules.decay import add_decayed_weights

@@ -102,6 +102,14 @@ class Step(Module):
         return add(direct, through_loss)
 
 
+class Run(NamedTuple):
+    """Everything that a run can be differentiated by."""
+
+    step: Step
+    start: Carry
+    batches: Arrays
+
+
 def _forward_over_reverse(
     point: tuple[Step, Carry, Arrays], wanted: PyTree, of_reading: Reading, of_report: Report
 ) -> PyTree:

@@ -1,27 +1,19 @@
 """A run of many steps whose reverse pass follows a checkpoint plan."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.interpreters import ad, partial_eval
 
+from gradtx.meta.memory import count_slots, estimate_footprint
 from gradtx.meta.partial import add, fill, only, pull, zeros
-from gradtx.meta.plan import Footprint, Plan, count_slots, make_plan
+from gradtx.meta.plan import Plan, make_plan
 from gradtx.meta.pullback import with_pullback
-from gradtx.meta.step import Arrays, Carry, Reading, Report, Step, blank_reading
-from gradtx.meta.traced import new_result_bytes, size_in_bytes
+from gradtx.meta.step import Carry, Reading, Report, Run, Step, blank_reading
 from gradtx.tree import PyTree
 
 Checkpoint = tuple[Carry, Reading]
-
-
-class Run(NamedTuple):
-    """Everything that a run can be differentiated by."""
-
-    step: Step
-    start: Carry
-    batches: Arrays
 
 
 def scan(run: Run, steps: int) -> tuple[Carry, Report]:
@@ -41,10 +33,11 @@ def checkpointed_scan(run: Run, steps: int, budget: float | None) -> tuple[Carry
     if not steps or _in_forward_mode(run):
         return scan(run, steps)
     if budget is not None:
-        count_slots(steps, _footprint(run, None), budget)
+        # A budget that cannot be met is an error even where no derivative is taken.
+        count_slots(steps, estimate_footprint(run, None), budget)
 
     def recording(run: Run, wanted: Run) -> tuple[tuple[Carry, Report], Checkpoint]:
-        slots = count_slots(steps, _footprint(run, wanted), budget)
+        slots = count_slots(steps, estimate_footprint(run, wanted), budget)
         return jax.jit(lambda run: _first_pass(run, make_plan(steps, slots), slots))(run)
 
     def pullback(run: Run, stack: Checkpoint, wanted: Run, cotangents: PyTree) -> Run:
@@ -73,26 +66,6 @@ def _in_forward_mode(run: Run) -> bool:
     traced = [x for x in jax.tree.leaves(run) if isinstance(x, jax.core.Tracer)]
     kinds = {type(x) for x in traced} - {partial_eval.DynamicJaxprTracer}
     return kinds == {ad.JVPTracer}
-
-
-def _footprint(run: Run, wanted: Run | None) -> Footprint:
-    extras = (None, None) if wanted is None else (wanted.step, wanted.batches)
-
-    def backward_pass(run: Run) -> Any:
-        given = run.step, [x[0] for x in run.batches]
-
-        def loss(params: Arrays, part: PyTree) -> Array:
-            step, batch = fill(part, given)
-            return step.loss(run.start._replace(params=params), batch)[0]
-
-        return jax.vjp(loss, run.start.params, only(given, extras))[1]
-
-    checkpoint = size_in_bytes((run.start, blank_reading(run.step.loss, run.start)))
-    activations = new_result_bytes(backward_pass, run)
-    working = 3 * checkpoint + 4 * activations + run.step.loss.passing_bytes
-    return Footprint(
-        checkpoint, activations, working + 3 * size_in_bytes(only(run.step, extras[0]))
-    )
 
 
 def _at(tree: PyTree, index: Array) -> PyTree:

@@ -1,6 +1,5 @@
 """A user's function as data, and what can be read from its trace."""
 
-import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,17 +32,7 @@ class Traced(Module):
     @property
     def has_foreign_derivatives(self) -> bool:
         """Whether it has a derivative rule from outside JAX, which need not be a true one."""
-        return any(map(_is_foreign, _equations(self.jaxpr)))
-
-    @property
-    def passing_bytes(self) -> int:
-        """An estimate of what it holds at once, besides what a backward pass would keep."""
-        equations = list(_equations(self.jaxpr))
-        largest = max((size_in_bytes([v.aval for v in e.outvars]) for e in equations), default=0)
-        blocks = [
-            _computed_bytes(e.params["jaxpr"]) for e in equations if "prevent_cse" in e.params
-        ]
-        return 3 * largest + 2 * max(blocks, default=0)
+        return any(map(_is_foreign, equations(self.jaxpr)))
 
     def reads(self, results: PyTree) -> list[bool]:
         """Which leaves of the arguments the results depend on, given a flag for each result."""
@@ -64,24 +53,11 @@ def on_mesh(x: Any) -> Any:
     )
 
 
-def size_in_bytes(tree: PyTree) -> int:
-    # On a CPU, XLA may keep a float32 copy of a 16-bit array.
-    sizes = ((getattr(x, "shape", ()), x.dtype.itemsize) for x in jax.tree.leaves(tree))
-    return sum(math.prod(shape) * (6 if size == 2 else size) for shape, size in sizes)
-
-
-def new_result_bytes(function: Callable[..., PyTree], *args: PyTree) -> int:
-    """The size of the results, less those that are arguments or repeats."""
-    jaxpr = jax.make_jaxpr(function)(*args).jaxpr
-    results = {var for var in jaxpr.outvars if isinstance(var, core.Var)}
-    return size_in_bytes([var.aval for var in results - {*jaxpr.invars, *jaxpr.constvars}])
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+            yield from equations(inner)
 
 
 def _is_foreign(equation: Any) -> bool:
@@ -90,7 +66,3 @@ def _is_foreign(equation: Any) -> bool:
         return equation.primitive.name.startswith("custom_vjp")
     functions = [x for x in equation.params.values() if hasattr(x, "debug_info")]
     return not all((f.debug_info.func_filename or "").startswith(_JAX_SOURCE) for f in functions)
-
-
-def _computed_bytes(jaxpr: Any) -> int:
-    return size_in_bytes([var.aval for e in _equations(jaxpr) for var in e.outvars])

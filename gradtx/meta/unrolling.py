@@ -10,7 +10,8 @@ from jax import Array
 
 from gradtx.meta.inputs import whole_number
 from gradtx.meta.problem import Problem, Unrolled
-from gradtx.meta.sweep import Run, checkpointed_scan, untracked_scan
+from gradtx.meta.step import Run
+from gradtx.meta.sweep import checkpointed_scan, untracked_scan
 from gradtx.tree import PyTree
 
 
