@@ -12,7 +12,7 @@ from gradtx.core.hyper import Range
 from gradtx.meta.inputs import as_loss, check_options, strongly_typed, whole_number
 from gradtx.meta.problem import Problem, Unrolled
 from gradtx.meta.step import Carry, Run
-from gradtx.meta.sweep import scan
+from gradtx.meta.sweep import plain_scan
 from gradtx.meta.unconstrained import Learnable
 from gradtx.tree import PyTree, flatten
 
@@ -126,7 +126,7 @@ def _estimate(
     def run(sign: Array, noise: list[Array], start: Carry) -> tuple[Array, Carry]:
         moved = [x + (sign * sigma * e).astype(x.dtype) for x, e in zip(center, noise, strict=True)]
         step = problem.step_with(treedef.unflatten(moved))
-        end, reports = scan(Run(step, start, problem.data), problem.steps)
+        end, reports = plain_scan(Run(step, start, problem.data), problem.steps)
         return as_loss(outer_loss(problem.result(end, reports)), f"{name}: outer_loss"), end
 
     def pair(given: tuple[Array, Particles | None]) -> tuple[Array, list[Array], Particles]:

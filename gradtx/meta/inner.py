@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from gradtx.combinators.guards import apply_if_finite
 from gradtx.core.layout import Layout
+from gradtx.core.link import Link
 from gradtx.core.reach import Reach, reach
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.state import as_state
@@ -29,10 +30,10 @@ class InnerOptimizer:
 
     def takes(self, keyword: str) -> bool:
         """A link that takes anything, as optax's may, is given only what a line search needs."""
-        return any(
-            link.takes(keyword) and (keyword in ("value", "grad", "value_fn") or not link.takes(""))
-            for link in self.tx.walk()
-        )
+        links = [link for link in self.tx.walk() if link.takes(keyword)]
+        if keyword in ("value", "grad", "value_fn"):
+            return bool(links)
+        return not all(map(_takes_anything, links))
 
     def start(self, params: PyTree, state: Any) -> Any:
         if isinstance(self.tx, Foreign):
@@ -54,6 +55,10 @@ class InnerOptimizer:
         if isinstance(self.tx, Foreign):
             return self.tx.update_fn(grads, state, _floats_of(params), **extra)
         return self.tx.update(grads, state, params, **extra)
+
+
+def _takes_anything(link: Link) -> bool:
+    return link.takes("")  # no link asks for this name
 
 
 def _floats_of(params: PyTree) -> PyTree:

@@ -27,10 +27,6 @@ def floats(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, tree)
 
 
-def zeros(tree: PyTree) -> PyTree:
-    return jax.tree.map(jnp.zeros_like, tree)
-
-
 def add(left: PyTree, right: PyTree) -> PyTree:
     """`left` plus a part of such a tree."""
     return jax.tree.map(lambda b, a: a if b is None else a + b, right, left, is_leaf=_is_none)

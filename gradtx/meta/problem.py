@@ -100,6 +100,7 @@ class Problem:
             return self._loss(carry._replace(params=[leaves[i] for i in self.moving]), batch)[0]
 
         def tree_of(grads: Arrays, uphill: bool = True) -> PyTree:
+            """`jax.grad` gives the conjugate of the way uphill, which `update` takes."""
             paired = zip(self.moving, grads, strict=True)
             turned = {i: g.conj() if uphill and i not in self._conjugated else g for i, g in paired}
             return self.layout.build(turned)
@@ -183,5 +184,6 @@ def _promoted(x: Array, dtype: Any) -> Array:
 
 
 def _widened(x: Array, kind: Any, axes: frozenset[str]) -> Array:
+    """x, in a type that holds `kind` too, and that may vary along these manual axes."""
     missing = (axes | kind.manual_axis_type.varying) - jax.typeof(x).manual_axis_type.varying
     return lax.pcast(_promoted(x, kind.dtype), tuple(missing), to="varying")

@@ -8,9 +8,9 @@ from jax import lax
 from jax.interpreters.ad import zeros_like_aval
 
 from gradtx.core.module import Module, data, static
-from gradtx.meta.partial import add, floats, pull, zeros
+from gradtx.meta.partial import add, floats, pull
 from gradtx.meta.traced import Traced
-from gradtx.tree import PyTree, all_finite
+from gradtx.tree import PyTree, all_finite, zeros_like
 
 Arrays = list[Any]
 
@@ -127,5 +127,5 @@ def _forward_over_reverse(
     of_others = of_reading.model_state, of_report.aux
     nothing = zeros_like_aval(step.loss.result_types[0])
     of_loss = add(add(nothing, of_reading.loss), of_report.loss)
-    seeds = nothing + 1, zeros(of_others)
+    seeds = nothing + 1, zeros_like(of_others)
     return jax.jvp(reverse_pass, (carry.params, seeds), (of_reading.grads, (of_loss, of_others)))[1]

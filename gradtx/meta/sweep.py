@@ -7,16 +7,16 @@ from jax import Array, lax
 from jax.interpreters import ad, partial_eval
 
 from gradtx.meta.memory import count_slots, estimate_footprint
-from gradtx.meta.partial import add, fill, only, pull, zeros
+from gradtx.meta.partial import add, fill, only, pull
 from gradtx.meta.plan import Plan, make_plan
 from gradtx.meta.pullback import with_pullback
 from gradtx.meta.step import Carry, Reading, Report, Run, Step, blank_reading
-from gradtx.tree import PyTree
+from gradtx.tree import PyTree, zeros_like
 
 Checkpoint = tuple[Carry, Reading]
 
 
-def scan(run: Run, steps: int) -> tuple[Carry, Report]:
+def plain_scan(run: Run, steps: int) -> tuple[Carry, Report]:
     """The run as a plain loop. Only a second reverse pass relies on its checkpoint a step."""
     step = jax.checkpoint(lambda *args: run.step(*args), prevent_cse=False)
     return lax.scan(step, run.start, run.batches, steps)
@@ -29,9 +29,9 @@ def untracked_scan(run: Run, steps: int) -> tuple[Carry, Report]:
 
 
 def checkpointed_scan(run: Run, steps: int, budget: float | None) -> tuple[Carry, Report]:
-    """`scan`, with a reverse pass that follows a plan."""
+    """`plain_scan`, with a reverse pass that follows a plan."""
     if not steps or _in_forward_mode(run):
-        return scan(run, steps)
+        return plain_scan(run, steps)
     if budget is not None:
         # A budget that cannot be met is an error even where no derivative is taken.
         count_slots(steps, estimate_footprint(run, None), budget)
@@ -41,14 +41,16 @@ def checkpointed_scan(run: Run, steps: int, budget: float | None) -> tuple[Carry
         return jax.jit(lambda run: _first_pass(run, make_plan(steps, slots), slots))(run)
 
     def pullback(run: Run, stack: Checkpoint, wanted: Run, cotangents: PyTree) -> Run:
+        slots = len(stack[1].loss)
+
         @jax.jit
         def sweep(given: PyTree) -> Run:
-            return _sweep(
-                given[0], given[1], given[2], wanted, make_plan(steps, len(stack[1].loss))
-            )
+            run, stack, cotangents = given
+            return _sweep(run, stack, cotangents, wanted, make_plan(steps, slots))
 
         def plain_sweep(given: PyTree) -> Run:
-            return pull(lambda run: scan(run, steps), given[0], wanted, given[2])
+            run, _, cotangents = given
+            return pull(lambda run: plain_scan(run, steps), run, wanted, cotangents)
 
         # The sweep's loops have no fixed length, so JAX cannot reverse them in their turn.
         reversible = with_pullback(
@@ -58,7 +60,7 @@ def checkpointed_scan(run: Run, steps: int, budget: float | None) -> tuple[Carry
         )
         return reversible((run, stack, cotangents))
 
-    return with_pullback(lambda run: scan(run, steps), recording, pullback)(run)
+    return with_pullback(lambda run: plain_scan(run, steps), recording, pullback)(run)
 
 
 def _in_forward_mode(run: Run) -> bool:
@@ -115,7 +117,7 @@ def _sweep(run: Run, stack: Checkpoint, cotangents: PyTree, wanted: Run, plan: P
         )
         return (add(total, of_step), of_carry, stack), of_batch
 
-    loop = zeros(only(step, wanted.step)), fill(of_end, zeros(live)), stack
+    loop = zeros_like(only(step, wanted.step)), fill(of_end, zeros_like(live)), stack
     given = plan.reversals, batches, of_reports
     (of_step, of_start, _), of_batches = lax.scan(reverse, loop, given, reverse=True)
     return Run(of_step, only(of_start, wanted.start), of_batches)

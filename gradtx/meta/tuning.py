@@ -11,11 +11,11 @@ from jax.flatten_util import ravel_pytree
 from gradtx.core.apply import apply_updates
 from gradtx.core.hyper import Range
 from gradtx.meta.inputs import as_loss, as_optimizer
-from gradtx.meta.partial import fill, floats, only, zeros
+from gradtx.meta.partial import fill, floats, only
 from gradtx.meta.problem import Problem
 from gradtx.meta.step import Arrays, Carry
 from gradtx.meta.unconstrained import Learnable
-from gradtx.tree import PyTree, vdot
+from gradtx.tree import PyTree, vdot, zeros_like
 
 
 class Tuner(NamedTuple):
@@ -93,7 +93,7 @@ def online(
     numbers, as_tx = ravel_pytree(tx)
     if tuner is None:
         blank = jax.tree.map(
-            lambda x: lax.broadcast(x, numbers.shape), zeros(floats(problem.start))
+            lambda x: lax.broadcast(x, numbers.shape), zeros_like(floats(problem.start))
         )
         tuner = Tuner(outer.init(tx), blank)
 

@@ -26,18 +26,14 @@ class _Scale(NamedTuple):
 
     def constrain(self, x: Any) -> Array:
         x = jnp.asarray(x)
+        if self == (-math.inf, math.inf):
+            return x
         kind = jnp.finfo(x.dtype)
         # The clips keep rounding from reaching an edge, such as a decay of 1.
-        x = (
-            x
-            if self == _UNBOUNDED
-            else jnp.clip(x, math.log(kind.tiny) / 2, math.log(kind.max) / 2)
-        )
+        x = jnp.clip(x, math.log(kind.tiny) / 2, math.log(kind.max) / 2)
         if math.isfinite(self.high - self.low):
             return self.low + (self.high - self.low) * jnp.minimum(jax.nn.sigmoid(x), 1 - kind.eps)
-        if math.isfinite(self.low):
-            return self.low + jnp.exp(x)
-        return self.high - jnp.exp(x) if math.isfinite(self.high) else x
+        return self.low + jnp.exp(x) if math.isfinite(self.low) else self.high - jnp.exp(x)
 
     def release(self, value: Any) -> Array:
         # On the host, a decay near 1 keeps its digits.
@@ -50,9 +46,6 @@ class _Scale(NamedTuple):
     def has_inside(self, value: Any) -> bool:
         traced = isinstance(value, jax.core.Tracer)
         return traced or bool(np.all((self.low < value) & (value < self.high)))
-
-
-_UNBOUNDED = _Scale(-math.inf, math.inf)
 
 
 class Learnable(Module):
@@ -131,13 +124,14 @@ class _Tag(int):
 
 def _select(tx: GradientTransformation, name: str) -> Any:
     head, *fields = name.split(".")
-    others = [
+    # A field that is declared with `data` has no other metadata, such as a range.
+    data_fields = [
         getattr(link, field.name)
         for link in tx.walk()
         for field in dataclasses.fields(link)
         if field.name == head and field.metadata.keys() == {"static", "convert"}
     ]
-    value = others[0] if len(others) == 1 else get_hyperparameter(tx, head)
+    value = data_fields[0] if len(data_fields) == 1 else get_hyperparameter(tx, head)
     for field in fields:
         if not isinstance(value, Schedule) or field not in value._leaf_fields:
             choices = list(getattr(value, "_leaf_fields", ()))
