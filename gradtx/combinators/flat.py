@@ -8,11 +8,7 @@ from gradtx.core.link import Node
 from gradtx.core.module import data
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation, as_transformation
-from gradtx.numerics import (
-    gathered,
-    sharded_like,
-    widen,
-)
+from gradtx.numerics import gathered, sharded_like, widen
 
 
 class flatten(GradientTransformation):

@@ -11,9 +11,7 @@ from gradtx.core.link import Node, Role
 from gradtx.core.module import static
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation
-from gradtx.numerics import (
-    widen,
-)
+from gradtx.numerics import widen
 from gradtx.tree import PyTree
 
 

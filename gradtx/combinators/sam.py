@@ -14,10 +14,7 @@ from gradtx.core.link import Node
 from gradtx.core.module import data, static
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation
-from gradtx.numerics import (
-    widen,
-    working_dtype,
-)
+from gradtx.numerics import widen, working_dtype
 
 
 class sam(GradientTransformation):

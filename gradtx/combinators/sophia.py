@@ -20,12 +20,7 @@ from gradtx.core.random import RandomRule
 from gradtx.core.rule import Rule
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation
-from gradtx.numerics import (
-    increment,
-    limit,
-    safe_divide,
-    widen,
-)
+from gradtx.numerics import increment, limit, safe_divide, widen
 
 
 class hutchinson_estimator_diag_hessian(RandomRule):
@@ -46,10 +41,9 @@ class hutchinson_estimator_diag_hessian(RandomRule):
         params = scope.require_params(self.name)
         node = super().advance(grads, node, scope)
         point = {i: widen(params[i]) for i in grads}
+        keys = {i: node.note.handed[i]["own_key"] for i in point}
         signs = {
-            i: jax.random.rademacher(node.note.handed[i]["own_key"], p.shape, "float32").astype(
-                p.dtype
-            )
+            i: jax.random.rademacher(keys[i], p.shape, "float32").astype(p.dtype)
             for i, p in point.items()
         }
         gradient = jax.grad(lambda point: scope.extra["obj_fn"](scope.params_with(point)))
@@ -71,9 +65,8 @@ class periodic_average(GradientTransformation):
         def refreshed() -> tuple[Node, ...]:
             estimator = self.estimator.advance(grads, node.parts[0], scope)
             estimates = self.estimator.emit(grads, estimator, scope)
-            return _stored(estimator), _stored(
-                self.average.advance(estimates, node.parts[1], scope)
-            )
+            average = self.average.advance(estimates, node.parts[1], scope)
+            return _without_notes(estimator), _without_notes(average)
 
         parts = lax.cond(scope.count % self.update_interval == 0, refreshed, lambda: node.parts)
         # Reading the new count makes XLA finish with the params before it overwrites them.
@@ -85,8 +78,8 @@ class periodic_average(GradientTransformation):
         return node.note
 
 
-def _stored(node: Node) -> Node:
-    return Node(node.own, tuple(map(_stored, node.parts)))
+def _without_notes(node: Node) -> Node:
+    return Node(node.own, tuple(map(_without_notes, node.parts)))
 
 
 class scale_by_sophia(Rule):

@@ -11,9 +11,7 @@ from gradtx.combinators.linesearch import Line, LineSearch, excess
 from gradtx.core.hyper import Hyper, choice, hyper, whole
 from gradtx.core.module import static
 from gradtx.core.scope import Leaves
-from gradtx.numerics import (
-    refuse_derivatives,
-)
+from gradtx.numerics import refuse_derivatives
 
 _NO_DERIVATIVE = (
     "The zoom line search cannot be differentiated, since its rate comes from a search of unknown "
@@ -91,9 +89,17 @@ class scale_by_zoom_linesearch(LineSearch):
         origin = _Point(jnp.zeros_like(line.value), line.value, line.slope(line.grad))
         keep = (self.initial_guess_strategy == "keep") & (last_rate > 0)
         guess = jnp.where(keep, last_rate, 1)
-        here, no, far = _Trial(origin, line.grad), origin.rate != 0, origin.rate + jnp.inf
+        # Derived from the loss, so that in `shard_map` they vary along the same axes.
+        false, infinity = origin.rate != 0, origin.rate + jnp.inf
         begin = _Search(
-            no.astype(jnp.int32), here, here, _Bracket(*[origin] * 3), no, (far, far), no, no
+            trials=false.astype(jnp.int32),
+            latest=_Trial(origin, line.grad),
+            safe=_Trial(origin, line.grad),
+            bracket=_Bracket(origin, origin, origin),
+            bracketed=false,
+            errors=(infinity, infinity),
+            done=false,
+            failed=false,
         )
         end = lax.while_loop(
             lambda search: ~(search.done | search.failed),

@@ -112,15 +112,14 @@ def adafactor(
     The direction of `scale_by_factored_rms` is clipped, and multiplied by the rate and by each
     leaf's root mean square. Momentum and weight decay come last, so the rate does not scale them.
     """
+    decays = weight_decay_rate is not None
     return [
         scale_by_factored_rms(factored, decay_rate, decay_offset, min_dim_size_to_factor, eps),
         None if clipping_threshold is None else clip_by_block_rms(clipping_threshold),
         None if learning_rate is None else scale_by_learning_rate(learning_rate, flip_sign=False),
         scale_by_param_block_rms() if multiply_by_parameter_scale else None,
         None if momentum is None else ema(momentum, False, dtype_momentum),
-        None
-        if weight_decay_rate is None
-        else NonNegativeDecay(weight_decay_rate, weight_decay_mask),
+        NonNegativeDecay(weight_decay_rate, weight_decay_mask) if decays else None,
         descend(),
     ]
 

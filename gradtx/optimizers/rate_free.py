@@ -83,11 +83,9 @@ def madgrad(
 
 
 def _warmed_up(learning_rate: Hyper, warmup_steps: Hyper) -> Hyper:
-    return (
-        learning_rate
-        if warmup_steps is None
-        else warmup_constant_schedule(0, learning_rate, warmup_steps)
-    )
+    if warmup_steps is None:
+        return learning_rate
+    return warmup_constant_schedule(0, learning_rate, warmup_steps)
 
 
 @recipe()
