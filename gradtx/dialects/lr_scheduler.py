@@ -3,25 +3,22 @@
 A schedule counts updates. For one that torch steps once an epoch, use `per_epoch`.
 """
 
+import dataclasses
+import itertools
 from collections.abc import Sequence
+from typing import Any, Self
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gradtx.core.hyper import Hyper, Schedule, as_schedule, choice, number, whole
-from gradtx.core.module import data
+from gradtx.core.hyper import Hyper, Schedule, as_number, as_schedule, choice, number, whole
+from gradtx.core.module import FieldError, data, static
 from gradtx.core.transformation import GradientTransformation
+from gradtx.dialects._scheduler import Scheduler
 from gradtx.numerics import safe_power
 from gradtx.rules.plateau import reduce_on_plateau
-from gradtx.schedules import (
-    exponential_decay,
-    join_schedules,
-    linear_schedule,
-    piecewise_constant_schedule,
-    piecewise_interpolate_schedule,
-    polynomial_schedule,
-)
+from gradtx.schedules import join_schedules
 from gradtx.schedules.basic import cosine, line
 
 __all__ = [
@@ -40,37 +37,90 @@ __all__ = [
     "step_lr",
 ]
 
+_LEAST_DIVISOR = 1e-30
 
-def step_lr(lr: Hyper, step_size: Hyper, gamma: Hyper = 0.1) -> Schedule:
+
+class _FromBaseRate(Scheduler):
+    lr: Hyper = number()
+
+    def levels(self) -> tuple[ArrayLike, ...]:
+        return (self.lr,)
+
+
+class step_lr(_FromBaseRate):
     """`StepLR`: lr·γ^⌊t/step_size⌋."""
-    return exponential_decay(lr, step_size, gamma, staircase=True)
+
+    step_size: Hyper = number(at_least=1)
+    gamma: Hyper = number(0.1, at_least=0)
+
+    def at(self, step: Array) -> ArrayLike:
+        return self.lr * safe_power(self.gamma, lax.stop_gradient(step // self.step_size))
 
 
-def multi_step_lr(lr: Hyper, milestones: Sequence[Hyper], gamma: Hyper = 0.1) -> Schedule:
+def _as_milestones(milestones: Any) -> tuple[Hyper, ...]:
+    try:
+        return tuple(map(as_number, milestones))
+    except TypeError:
+        raise ValueError(f"must be a list of steps, got {milestones!r}.") from None
+
+
+class multi_step_lr(_FromBaseRate):
     """`MultiStepLR`: lr, multiplied by γ at each milestone."""
-    return piecewise_constant_schedule(lr, [(milestone, gamma) for milestone in milestones])
+
+    milestones: Sequence[Hyper] = data(convert=_as_milestones)
+    gamma: Hyper = number(0.1, at_least=0)
+
+    def at(self, step: Array) -> ArrayLike:
+        passed = sum((step >= milestone for milestone in self.milestones), jnp.zeros_like(step))
+        return self.lr * safe_power(self.gamma, passed)
 
 
-def exponential_lr(lr: Hyper, gamma: Hyper) -> Schedule:
+class exponential_lr(_FromBaseRate):
     """`ExponentialLR`: lr·γᵗ."""
-    return exponential_decay(lr, 1, gamma)
+
+    gamma: Hyper = number(at_least=0)
+
+    def at(self, step: Array) -> ArrayLike:
+        return self.lr * safe_power(self.gamma, step)
 
 
-def constant_lr(lr: Hyper, factor: Hyper = 1 / 3, total_iters: Hyper = 5) -> Schedule:
+class constant_lr(_FromBaseRate):
     """`ConstantLR`: lr·factor for `total_iters` steps, and then lr."""
-    return linear_schedule(lr * factor, lr, 0, total_iters)
+
+    factor: Hyper = number(1 / 3, at_least=0)
+    total_iters: Hyper = number(5, at_least=0)
+
+    def at(self, step: Array) -> ArrayLike:
+        factor = jnp.where(step < self.total_iters, self.factor, 1)
+        return self.lr * _unless_empty(factor, self.factor, self.total_iters)
 
 
-def linear_lr(
-    lr: Hyper, start_factor: Hyper = 1 / 3, end_factor: Hyper = 1.0, total_iters: Hyper = 5
-) -> Schedule:
+class linear_lr(_FromBaseRate):
     """`LinearLR`: a straight line from lr·start_factor to lr·end_factor."""
-    return linear_schedule(lr * start_factor, lr * end_factor, total_iters)
+
+    start_factor: Hyper = number(1 / 3, at_least=0)
+    end_factor: Hyper = number(1.0, at_least=0)
+    total_iters: Hyper = number(5, at_least=0)
+
+    def at(self, step: Array) -> ArrayLike:
+        factor = line(step, self.start_factor, self.end_factor, self.total_iters)
+        return self.lr * _unless_empty(factor, self.start_factor, self.total_iters)
 
 
-def polynomial_lr(lr: Hyper, total_iters: Hyper = 5, power: Hyper = 1.0) -> Schedule:
+class polynomial_lr(_FromBaseRate):
     """`PolynomialLR`: lr·(1 − t/total_iters)^power."""
-    return polynomial_schedule(lr, 0, power, total_iters)
+
+    total_iters: Hyper = number(5, at_least=0)
+    power: Hyper = number(1.0, at_least=0)
+
+    def at(self, step: Array) -> ArrayLike:
+        factor = safe_power(line(step, 1.0, 0.0, self.total_iters), self.power)
+        return self.lr * _unless_empty(factor, 1.0, self.total_iters)
+
+
+def _unless_empty(factor: Array, first: Hyper, total_iters: Hyper) -> Array:
+    """With no `total_iters`, torch never leaves the first value."""
+    return jnp.where(total_iters == 0, first, factor)
 
 
 def sequential_lr(schedulers: Sequence[Schedule], milestones: Sequence[Hyper]) -> Schedule:
@@ -78,10 +128,9 @@ def sequential_lr(schedulers: Sequence[Schedule], milestones: Sequence[Hyper]) -
     return join_schedules(schedulers, milestones)
 
 
-class cosine_annealing_lr(Schedule):
+class cosine_annealing_lr(_FromBaseRate):
     """`CosineAnnealingLR`: a cosine from lr to `eta_min`, which rises again after `T_max`."""
 
-    lr: Hyper = number()
     T_max: Hyper = number(at_least=1)
     eta_min: Hyper = number(0.0)
 
@@ -93,10 +142,9 @@ class cosine_annealing_lr(Schedule):
         return self.lr, self.eta_min
 
 
-class cosine_annealing_warm_restarts(Schedule):
+class cosine_annealing_warm_restarts(_FromBaseRate):
     """`CosineAnnealingWarmRestarts`: cosines of `T_0` steps, growing by the factor `T_mult`."""
 
-    lr: Hyper = number()
     T_0: Hyper = number(at_least=1)
     T_mult: int = whole(1)
     eta_min: Hyper = number(0.0)
@@ -114,11 +162,19 @@ class cosine_annealing_warm_restarts(Schedule):
         return self.lr, self.eta_min
 
 
-class cyclic_lr(Schedule):
-    """`CyclicLR`: triangles from `base_lr` to `max_lr`. It does not cycle the momentum.
+def _as_cycle_momentum(wanted: bool) -> bool:
+    if wanted:
+        raise ValueError(
+            "must be False, since a schedule cannot change the optimizer. Pass "
+            "schedule.momentum() to the optimizer, as its momentum or as betas[0]."
+        )
+    return False
 
-    Their height halves with each cycle in the mode "triangular2", and is γᵗ in "exp_range". For
-    torch's `cycle_momentum`, pass `cyclic_lr(0.9, 0.8, ...)` as the momentum too.
+
+class cyclic_lr(Scheduler):
+    """`CyclicLR`: triangles from `base_lr` to `max_lr`. See `momentum` for torch's cycle of that.
+
+    Their height halves with each cycle in the mode "triangular2", and is γᵗ in "exp_range".
     """
 
     base_lr: Hyper = number()
@@ -127,6 +183,8 @@ class cyclic_lr(Schedule):
     step_size_down: Hyper = number(None, at_least=0)
     mode: str = choice("triangular", "triangular2", "exp_range")
     gamma: Hyper = number(1.0, at_least=0)
+    _: dataclasses.KW_ONLY
+    cycle_momentum: bool = static(False, convert=_as_cycle_momentum)
 
     def at(self, step: Array) -> ArrayLike:
         up = self.step_size_up
@@ -139,28 +197,64 @@ class cyclic_lr(Schedule):
     def levels(self) -> tuple[ArrayLike, ...]:
         return self.base_lr, self.max_lr
 
+    def momentum(self, base_momentum: Hyper = 0.8, max_momentum: Hyper = 0.9) -> Self:
+        """The schedule that torch's `cycle_momentum` gives the momentum, or `betas[0]`."""
+        return dataclasses.replace(self, base_lr=max_momentum, max_lr=base_momentum)
 
-def one_cycle_lr(
-    max_lr: Hyper,
-    total_steps: Hyper,
-    *,
-    pct_start: Hyper = 0.3,
-    anneal_strategy: str = "cos",
-    div_factor: Hyper = 25.0,
-    final_div_factor: Hyper = 1e4,
-    three_phase: bool = False,
-) -> Schedule:
+
+class one_cycle_lr(Scheduler):
     """`OneCycleLR`, whose phases end one step before those of `cosine_onecycle_schedule`.
 
-    It does not cycle the momentum. For torch's default, pass as the momentum or as `betas[0]`
-    `one_cycle_lr(0.85, total_steps, div_factor=0.85 / 0.95, final_div_factor=1)`, with the
-    rate's own `pct_start`, `anneal_strategy` and `three_phase`.
+    It lasts `total_steps`, or else `epochs`·`steps_per_epoch`, and then stays at its last value.
+    See `momentum` for torch's cycle of that.
+
+    >>> rate = gradtx.dialects.torch.lr_scheduler.one_cycle_lr(0.1, epochs=5, steps_per_epoch=20)
+    >>> tx = gradtx.dialects.torch.sgd(rate, momentum=rate.momentum())
     """
-    top, end = pct_start * total_steps - 1, total_steps - 1
-    back = [(2 * top, 1 / div_factor), (end, 1 / final_div_factor)]
-    falling = back if three_phase else [(end, 1 / (div_factor * final_div_factor))]
-    kind = "cosine" if anneal_strategy == "cos" else anneal_strategy
-    return piecewise_interpolate_schedule(kind, max_lr / div_factor, [(top, div_factor), *falling])
+
+    max_lr: Hyper = number()
+    total_steps: Hyper = number(None, at_least=1)
+    _: dataclasses.KW_ONLY
+    epochs: Hyper = number(None, at_least=1)
+    steps_per_epoch: Hyper = number(None, at_least=1)
+    pct_start: Hyper = number(0.3, at_least=0, at_most=1)
+    anneal_strategy: str = choice("cos", "linear")
+    cycle_momentum: bool = static(False, convert=_as_cycle_momentum)
+    div_factor: Hyper = number(25.0, at_least=_LEAST_DIVISOR)
+    final_div_factor: Hyper = number(1e4, at_least=_LEAST_DIVISOR)
+    three_phase: bool = static(False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.total_steps is None and (self.epochs is None or self.steps_per_epoch is None):
+            raise FieldError(self.name, "total_steps", "is needed, or epochs and steps_per_epoch.")
+
+    def at(self, step: Array) -> ArrayLike:
+        total = self.epochs * self.steps_per_epoch if self.total_steps is None else self.total_steps
+        top, end = self.pct_start * total - 1, total - 1
+        first = self.max_lr / self.div_factor
+        back = [(2 * top, first)] if self.three_phase else []
+        knots = [(0, first), (top, self.max_lr), *back, (end, first / self.final_div_factor)]
+        step = jnp.where(step > end, end, step)
+        # Knots may lie before 0 or past the end. The first phase that is not over then holds.
+        value = self._phase(step, *knots[-2:])
+        for start, stop in reversed(list(itertools.pairwise(knots[:-1]))):
+            value = jnp.where(step <= stop[0], self._phase(step, start, stop), value)
+        return value
+
+    def _phase(self, step: Array, start: tuple[Hyper, Hyper], stop: tuple[Hyper, Hyper]) -> Array:
+        (begin, old), (end, new) = start, stop
+        if self.anneal_strategy == "linear":
+            return line(step - begin, old, new, end - begin)
+        return cosine(step - begin, old, new, end - begin, 1.0)
+
+    def levels(self) -> tuple[ArrayLike, ...]:
+        return self.max_lr, self.max_lr / self.div_factor
+
+    def momentum(self, base_momentum: Hyper = 0.85, max_momentum: Hyper = 0.95) -> Self:
+        """The schedule that torch's `cycle_momentum` gives the momentum, or `betas[0]`."""
+        ratio = base_momentum / max_momentum
+        return dataclasses.replace(self, max_lr=base_momentum, div_factor=ratio, final_div_factor=1)
 
 
 def reduce_lr_on_plateau(
@@ -170,11 +264,18 @@ def reduce_lr_on_plateau(
     threshold_mode: str = "rel",
     cooldown: int = 0,
     min_scale: Hyper = 0.0,
+    *,
+    mode: str = "min",
 ) -> GradientTransformation:
     """`ReduceLROnPlateau` in the mode "min", as a link to follow the optimizer in a chain.
 
     `min_scale` is torch's `min_lr` over the base rate. See `reduce_on_plateau`.
     """
+    if mode != "min":
+        raise ValueError(
+            f"reduce_lr_on_plateau: mode must be 'min', got {mode!r}. For a score that should "
+            "rise, pass an error such as 1 - accuracy as the value."
+        )
     if threshold_mode not in ("rel", "abs"):
         raise ValueError(
             f"reduce_lr_on_plateau: threshold_mode must be rel or abs, got {threshold_mode!r}."

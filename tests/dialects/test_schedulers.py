@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import gradtx
+from gradtx.dialects import torch
 from gradtx.dialects.torch import lr_scheduler
 from tests.support import assert_close, reference_cases
 
@@ -47,10 +49,46 @@ def test_rates(case):
     assert all(map(jnp.isfinite, jax.tree.leaves(slopes)))
 
 
-def test_the_documented_momentum_cycle_is_torchs():
-    (expected,) = (case["momentum"] for case in CASES if "momentum" in case)
-    cycle = lr_scheduler.one_cycle_lr(0.85, 30, div_factor=0.85 / 0.95, final_div_factor=1)
-    assert_close(cycle(STEPS), np.array(expected), rtol=1e-12)
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if "momentum" in case], ids=lambda case: case["scheduler"]
+)
+def test_momentum_cycles(case):
+    rate = getattr(lr_scheduler, snake_case(case["scheduler"]))(**case["kwargs"])
+    assert_close(rate.momentum()(STEPS), np.array(case["momentum"]), rtol=1e-12)
+
+
+def test_one_cycle_stays_at_its_last_rate():
+    assert_close(lr_scheduler.one_cycle_lr(1.0, 10)(np.array([9, 10, 99])), np.full(3, 4e-6), 1e-12)
+
+
+def test_learning_a_scheduler_learns_its_rate():
+    tx = gradtx.meta.learnable(torch.sgd(lr_scheduler.one_cycle_lr(0.5, 10)), "lr")
+    assert_close(tx.free, {"lr": [np.log(0.5)]})
+
+
+@pytest.mark.parametrize(
+    ("build", "complaint"),
+    [
+        (lambda s: s.one_cycle_lr([0.1, 0.2], 10), "one_cycle_lr: max_lr .* for each group"),
+        (lambda s: s.cyclic_lr([0.1], 0.2), "cyclic_lr: base_lr .* for each group"),
+        (lambda s: s.linear_lr({"a": 0.1}), "linear_lr: lr .* for each group"),
+        (lambda s: s.step_lr(torch.sgd(), 3), "step_lr takes no optimizer"),
+        (lambda s: s.one_cycle_lr(torch.sgd(), max_lr=1), "one_cycle_lr takes no optimizer"),
+        (lambda s: s.step_lr(0.1, 3, last_epoch=5), "'last_epoch'. A schedule reads the count"),
+        (lambda s: s.step_lr(0.1, 0), "step_lr: step_size must be finite, at least 1"),
+        (lambda s: s.multi_step_lr(0.1, 5), "milestones must be a list of steps"),
+        (lambda s: s.one_cycle_lr(0.1, epochs=3), "total_steps is needed, or epochs and steps_per"),
+        (lambda s: s.one_cycle_lr(0.1, 9, pct_start=30), "one_cycle_lr: pct_start .* at most 1"),
+        (lambda s: s.one_cycle_lr(0.1, 9, cycle_momentum=True), r"Pass schedule.momentum\(\)"),
+        (lambda s: s.cyclic_lr(0.1, 0.2, cycle_momentum=True), r"Pass schedule.momentum\(\)"),
+        (lambda s: s.cyclic_lr(0.1, 0.2, max_momentum=0.9), r"Give it to schedule.momentum\(\)"),
+        (lambda s: s.reduce_lr_on_plateau(mode="max"), "1 - accuracy"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_call_that_only_torch_takes_is_told_what_to_do(build, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        build(lr_scheduler)
 
 
 def test_per_epoch():
