@@ -6,14 +6,15 @@ Adagrad and RMSprop are today's torch's. SGD and Adam differ from it.
 from collections.abc import Sequence
 
 from gradtx.core.hyper import Hyper
+from gradtx.dialects._torch_arguments import torch_recipe
 from gradtx.dialects._torch_family import BETAS, LR, adam_direction, momentum_direction, step
 from gradtx.dialects.torch import adagrad, rmsprop
-from gradtx.optimizers.recipe import Links, recipe
+from gradtx.optimizers.recipe import Links
 
 __all__ = ["adagrad", "adam", "rmsprop", "sgd"]
 
 
-@recipe(lr=LR, momentum="trace.decay")
+@torch_recipe(lr=LR, momentum="trace.decay")
 def sgd(
     lr: Hyper,
     momentum: Hyper = None,
@@ -27,7 +28,7 @@ def sgd(
     return step(momentum_direction(momentum, dampening, nesterov), lr, weight_decay, maximize)
 
 
-@recipe(lr=LR, **BETAS)
+@torch_recipe(lr=LR, **BETAS)
 def adam(
     lr: Hyper = 1e-3,
     betas: Sequence[Hyper] = (0.9, 0.999),

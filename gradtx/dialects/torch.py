@@ -16,6 +16,7 @@ from gradtx.combinators.counts import count_per_leaf
 from gradtx.core.hyper import Hyper
 from gradtx.core.module import FieldError
 from gradtx.dialects import lr_scheduler
+from gradtx.dialects._torch_arguments import torch_recipe
 from gradtx.dialects._torch_family import (
     BETAS,
     LR,
@@ -24,7 +25,7 @@ from gradtx.dialects._torch_family import (
     momentum_direction,
     step,
 )
-from gradtx.optimizers.recipe import Links, pair, recipe
+from gradtx.optimizers.recipe import Links, pair
 from gradtx.rules.adam import scale_by_nadam, scale_by_radam
 from gradtx.rules.adam_variants import scale_by_adamax
 from gradtx.rules.decay import NonNegativeDecay
@@ -51,7 +52,7 @@ __all__ = [
 ]
 
 
-@recipe(lr=LR, momentum="trace.decay")
+@torch_recipe(lr=LR, momentum="trace.decay")
 def sgd(
     lr: Hyper = 1e-3,
     momentum: Hyper = None,
@@ -63,13 +64,12 @@ def sgd(
     **execution: bool | None,
 ) -> Links:
     """`torch.optim.SGD`: b = g at first, then μ·b + (1 − dampening)·g, and the step is −lr·b."""
-    _check_execution(execution)
     if nesterov and (momentum is None or any(_known(momentum) == 0) or any(_known(dampening))):
         raise FieldError("sgd", "nesterov", "needs a momentum above 0, and no dampening.")
     return step(momentum_direction(momentum, dampening, nesterov), lr, weight_decay, maximize)
 
 
-@recipe(lr=LR)
+@torch_recipe(lr=LR)
 def adagrad(
     lr: Hyper = 1e-2,
     lr_decay: Hyper = 0.0,
@@ -81,12 +81,11 @@ def adagrad(
     **execution: bool | None,
 ) -> Links:
     """`torch.optim.Adagrad`: s ← s + g², and the step is −lr/(1 + (t − 1)·lr_decay)·g/(√s + ε)."""
-    _check_execution(execution)
     scaling = scale_by_rss(initial_accumulator_value, eps, eps_in_sqrt=False)
     return step(elementwise(scaling, scale_by_inverse_time(lr_decay)), lr, weight_decay, maximize)
 
 
-@recipe(lr=LR, momentum="trace.decay", alpha="scale_by_rms.decay scale_by_stddev.decay")
+@torch_recipe(lr=LR, momentum="trace.decay", alpha="scale_by_rms.decay scale_by_stddev.decay")
 def rmsprop(
     lr: Hyper = 1e-2,
     alpha: Hyper = 0.99,
@@ -99,13 +98,12 @@ def rmsprop(
     **execution: bool | None,
 ) -> Links:
     """`torch.optim.RMSprop`: b ← μ·b + g/(√v + ε), and the step is −lr·b."""
-    _check_execution(execution)
     scaling = (scale_by_stddev if centered else scale_by_rms)(alpha, eps, eps_in_sqrt=False)
     direction = scaling if momentum is None else chain(scaling, trace(momentum))
     return step(split_real_and_imaginary(direction), lr, weight_decay, maximize)
 
 
-@recipe(lr=LR, **BETAS)
+@torch_recipe(lr=LR, **BETAS)
 def adam(
     lr: Hyper = 1e-3,
     betas: Sequence[Hyper] = (0.9, 0.999),
@@ -118,12 +116,11 @@ def adam(
     **execution: bool | None,
 ) -> Links:
     """`torch.optim.Adam`. Its AMSGrad keeps the largest uncorrected v."""
-    _check_execution(execution)
     direction = adam_direction(betas, eps, amsgrad)
     return step(direction, lr, weight_decay, maximize, decoupled_weight_decay)
 
 
-@recipe(lr=LR, **BETAS)
+@torch_recipe(lr=LR, **BETAS)
 def adamw(
     lr: Hyper = 1e-3,
     betas: Sequence[Hyper] = (0.9, 0.999),
@@ -135,11 +132,10 @@ def adamw(
     **execution: bool | None,
 ) -> Links:
     """`torch.optim.AdamW`: Adam's step, and −lr·weight_decay·p."""
-    _check_execution(execution)
     return step(adam_direction(betas, eps, amsgrad), lr, weight_decay, maximize, decoupled=True)
 
 
-@recipe(lr=LR, **BETAS)
+@torch_recipe(lr=LR, **BETAS)
 def sparse_adam(
     lr: Hyper = 1e-3,
     betas: Sequence[Hyper] = (0.9, 0.999),
@@ -151,7 +147,7 @@ def sparse_adam(
     return [negate() if maximize else None, direction, ScaleByLearningRate(lr)]
 
 
-@recipe(lr=LR)
+@torch_recipe(lr=LR)
 def adadelta(
     lr: Hyper = 1.0,
     rho: Hyper = 0.9,
@@ -162,11 +158,10 @@ def adadelta(
     **execution: bool | None,
 ) -> Links:
     """`torch.optim.Adadelta`: the step is −lr·g·√(a + ε)/√(v + ε)."""
-    _check_execution(execution)
     return step(split_real_and_imaginary(scale_by_adadelta(rho, eps)), lr, weight_decay, maximize)
 
 
-@recipe(lr=LR, **BETAS)
+@torch_recipe(lr=LR, **BETAS)
 def adamax(
     lr: Hyper = 2e-3,
     betas: Sequence[Hyper] = (0.9, 0.999),
@@ -177,13 +172,12 @@ def adamax(
     **execution: bool | None,
 ) -> Links:
     """`torch.optim.Adamax`: u ← max(β₂·u, |g| + ε), and the step is −lr·m̂/u."""
-    _check_execution(execution)
     return step(
         elementwise(scale_by_adamax(*pair(betas, "betas"), eps)), lr, weight_decay, maximize
     )
 
 
-@recipe(lr=LR, **BETAS)
+@torch_recipe(lr=LR, **BETAS)
 def nadam(
     lr: Hyper = 2e-3,
     betas: Sequence[Hyper] = (0.9, 0.999),
@@ -196,12 +190,11 @@ def nadam(
     **execution: bool | None,
 ) -> Links:
     """`torch.optim.NAdam`, whose momentum rises as β₁·(1 − 0.96^(t·momentum_decay)/2)."""
-    _check_execution(execution)
     scaling = scale_by_nadam(*pair(betas, "betas"), eps, momentum_decay=momentum_decay)
     return step(elementwise(scaling), lr, weight_decay, maximize, decoupled_weight_decay)
 
 
-@recipe(lr=LR, **BETAS)
+@torch_recipe(lr=LR, **BETAS)
 def radam(
     lr: Hyper = 1e-3,
     betas: Sequence[Hyper] = (0.9, 0.999),
@@ -213,7 +206,6 @@ def radam(
     **execution: bool | None,
 ) -> Links:
     """`torch.optim.RAdam`, which adds ε to √v before the bias correction."""
-    _check_execution(execution)
     scaling = scale_by_radam(*pair(betas, "betas"), eps, eps_before_debias=True)
     return step(elementwise(scaling), lr, weight_decay, maximize, decoupled_weight_decay)
 
@@ -227,7 +219,7 @@ _RPROP_FIELDS = {
 }
 
 
-@recipe(**{name: f"scale_by_rprop.{field}" for name, field in _RPROP_FIELDS.items()})
+@torch_recipe(**{name: f"scale_by_rprop.{field}" for name, field in _RPROP_FIELDS.items()})
 def rprop(
     lr: Hyper = 1e-2,
     etas: Sequence[Hyper] = (0.5, 1.2),
@@ -237,12 +229,11 @@ def rprop(
     **execution: bool | None,
 ) -> Links:
     """`torch.optim.Rprop`. It reads the rate only at a leaf's first gradient."""
-    _check_execution(execution)
     steps = scale_by_rprop(lr, *pair(etas, "etas"), *pair(step_sizes, "step_sizes"), delayed=False)
     return [negate() if maximize else None, elementwise(steps), descend()]
 
 
-@recipe()
+@torch_recipe()
 def asgd(
     lr: Hyper = 1e-2,
     lambd: Hyper = 1e-4,
@@ -254,14 +245,8 @@ def asgd(
     **execution: bool | None,
 ) -> Links:
     """`torch.optim.ASGD`. `state.ax` is the mean of the params since step `t0`."""
-    _check_execution(execution)
     steps = count_per_leaf(averaged_sgd_step(lr, lambd, alpha, t0))
     return [negate() if maximize else None, NonNegativeDecay(weight_decay), steps]
-
-
-def _check_execution(options: dict[str, bool | None]) -> None:
-    for name in options.keys() - {"foreach", "fused", "capturable", "differentiable"}:
-        raise TypeError(f"This optimizer has no argument {name!r}.")
 
 
 def _known(value: Hyper) -> np.ndarray:

@@ -33,12 +33,37 @@ def test_torch_adam_can_decouple_its_decay():
 
 
 def test_torch_refuses_unknown_options_and_bad_betas():
-    with pytest.raises(TypeError, match="'weight_deacy'"):
+    with pytest.raises(TypeError, match="adam has no argument 'weight_deacy'"):
         torch.adam(weight_deacy=0.1)
     with pytest.raises(ValueError, match="adamw: betas must be a pair"):
         torch.adamw(betas=0.9)
     with pytest.raises(ValueError, match=r"adam: betas\[1\] must be .* below 1, got 1.0"):
         torch.adam(betas=(0.9, 1.0))
+
+
+@pytest.mark.parametrize("optimizer", [torch.adamw, torch.sgd, torch.rprop, libtorch.adam])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda f: f([{"params": jnp.ones(2), "lr": 0.1}, {"params": jnp.ones(2)}]),
+        lambda f: f([{"params": [jnp.ones(2)]}]),
+        lambda f: f(lr=[{"params": draw(0), "lr": 0.1}]),
+        lambda f: f(draw(0), lr=0.1),
+        lambda f: f(params=draw(0)),
+        lambda f: f({"w": -np.ones(2)}),
+        lambda f: f(iter([np.ones(2)])),
+    ],
+)
+def test_params_in_torchs_place_are_told_where_to_go(optimizer, call):
+    with pytest.raises((TypeError, ValueError), match=r"tx.init\(params\).* gradtx.partition"):
+        call(optimizer)
+
+
+def test_rates_in_the_form_of_params_are_not_taken_for_them():
+    rates, ones = [{"params": np.array([1.0, 2.0])}], [{"params": jnp.ones(2)}]
+    assert_close(outputs(torch.sgd(rates), [ones]), [[{"params": np.array([-1.0, -2.0])}]])
+    with pytest.raises(ValueError, match=r"sgd: lr must be [^?]*$"):
+        torch.sgd({"a": -0.1})
 
 
 def test_a_leaf_that_joins_late_takes_a_first_step_of_the_usual_size():
