@@ -1,5 +1,7 @@
 """Composable, meta-differentiable gradient transformations for JAX."""
 
+from typing import TYPE_CHECKING
+
 from gradtx import dialects, meta, numerics, projections, schedules, tree
 from gradtx.combinators.accumulate import MultiSteps
 from gradtx.combinators.adaption import adapt_learning_rate
@@ -49,6 +51,7 @@ from gradtx.core.rule import Rule
 from gradtx.core.state import State
 from gradtx.core.transformation import GradientTransformation
 from gradtx.interop import from_optax, from_torch, to_optax
+from gradtx.optax_names import explain_absent_names
 from gradtx.optimizers.adam import adam, adamw, amsgrad, nadam, nadamw, radam
 from gradtx.optimizers.adam_variants import adabelief, adamax, adamaxw, adan, ademamix, adopt, yogi
 from gradtx.optimizers.classic import adadelta, adagrad, rmsprop, sgd
@@ -150,6 +153,10 @@ Params = PyTree
 Updates = PyTree
 ScalarOrSchedule = Hyper
 MuonDimensionNumbers = GaLoreDimensionNumbers = DimensionNumbers
+
+# Type checkers would take a `__getattr__` to mean that every name exists.
+if not TYPE_CHECKING:
+    __getattr__ = explain_absent_names(__name__)
 
 __all__ = [
     "Decay",

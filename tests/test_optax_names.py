@@ -2,6 +2,7 @@
 
 import fnmatch
 import inspect
+import operator
 import re
 
 import jax
@@ -37,6 +38,23 @@ def test_a_name_that_is_absent_has_a_row_in_the_migration_page():
     absent = {name.split(".")[-1] for name, (_, ours) in PAIRS.items() if ours is None}
     assert sorted(n for n in absent if not any(fnmatch.fnmatchcase(n, p) for p in listed)) == []
     assert [pattern for pattern in listed if not fnmatch.filter(absent, pattern)] == []
+
+
+def advice(module, name):
+    with pytest.raises(AttributeError, match=f"'{module.__name__}' has no attribute") as caught:
+        getattr(module, name)
+    return str(caught.value).partition(f"{name!r}")[2]
+
+
+def test_a_name_that_is_absent_says_what_stands_in_for_it():
+    absent = {name.split(".")[-1] for name, (_, ours) in PAIRS.items() if ours is None}
+    given = {name: advice(gradtx, name) for name in absent}
+    assert [name for name, text in given.items() if not text] == []
+    for path in re.findall(r"gradtx\.(\w+(?:\.\w+)*)", " ".join(given.values())):
+        assert operator.attrgetter(path)(gradtx)
+    assert "set_hyperparameter" in advice(gradtx.schedules, "inject_hyperparams")
+    assert "gradtx.tree.bias_correction" in given["bias_correction"]
+    assert advice(gradtx, "adamm") == ""
 
 
 # optax stores these in float32 whatever the leaf, and so loses float64 and complex ones.

@@ -1,6 +1,9 @@
 """Schedules: functions of the step count whose peaks, lengths and knots are pytree leaves."""
 
+from typing import TYPE_CHECKING
+
 from gradtx.core.hyper import Schedule
+from gradtx.optax_names import explain_absent_names
 from gradtx.schedules.basic import (
     constant_schedule,
     cosine_decay_schedule,
@@ -23,6 +26,10 @@ from gradtx.schedules.piecewise import (
     piecewise_constant_schedule,
     piecewise_interpolate_schedule,
 )
+
+# Type checkers would take a `__getattr__` to mean that every name exists.
+if not TYPE_CHECKING:
+    __getattr__ = explain_absent_names(__name__)
 
 __all__ = [
     "Schedule",
