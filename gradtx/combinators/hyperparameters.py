@@ -1,7 +1,7 @@
 """Reading and replacing hyperparameters by name."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from gradtx.combinators.chain import Chain
@@ -36,7 +36,8 @@ def hyperparameters(tx: Link, state: State | None = None) -> dict[str, Hyper]:
     >>> gradtx.hyperparameters(gradtx.sgd(0.1, momentum=0.9))
     {'momentum': 0.9, 'learning_rate': 0.1}
     """
-    places = _places(tx)
+    _check_optimizer(tx, "hyperparameters")
+    places, state = _places(tx), _checked_state(state, "hyperparameters")
     return {_short_name(place, places): _read(tx, place, state) for place in places}
 
 
@@ -53,7 +54,8 @@ def get_hyperparameter(tx: Link, name: str, state: State | None = None) -> Hyper
     >>> float(gradtx.get_hyperparameter(tx, "learning_rate", state))
     0.75
     """
-    return _read(tx, _find(tx, name), state)
+    place = _find(tx, name, "get_hyperparameter")
+    return _read(tx, place, _checked_state(state, "get_hyperparameter"))
 
 
 def set_hyperparameter(tx: T, name: str, value: Hyper) -> T:
@@ -63,7 +65,7 @@ def set_hyperparameter(tx: T, name: str, value: Hyper) -> T:
     >>> tx == gradtx.adam(0.01)
     True
     """
-    place = _find(tx, name)
+    place = _find(tx, name, "set_hyperparameter")
 
     def replaced(link: Any, route: tuple[int, ...]) -> Any:
         if not route:
@@ -76,6 +78,33 @@ def set_hyperparameter(tx: T, name: str, value: Hyper) -> T:
         return replaced(tx, place.route)
     except FieldError as error:
         raise FieldError(tx.name, name, error.problem) from None
+
+
+def _check_optimizer(tx: Any, caller: str) -> None:
+    if not isinstance(tx, Link):
+        advice = (
+            "Pass its .tx."
+            if isinstance(getattr(tx, "tx", None), Link)
+            else "Hyperparameters are not in the state, and other libraries' optimizers hide them."
+        )
+        raise TypeError(
+            f"{caller}: tx must be gradtx's optimizer, got a {type(tx).__name__}. {advice}"
+        )
+
+
+def _checked_state(state: Any, caller: str) -> State | None:
+    try:
+        return None if state is None else as_state(state, caller)
+    except TypeError:
+        if hasattr(state, "opt_state"):
+            advice = "Pass its .opt_state."
+        elif isinstance(state, Mapping) and "opt_state" in state:
+            advice = "Pass its ['opt_state']."
+        else:
+            advice = "Pass what tx.init or tx.update returned, or convert optax's with from_optax."
+        raise TypeError(
+            f"{caller}: state must be the state of tx, got a {type(state).__name__}. {advice}"
+        ) from None
 
 
 def _places(tx: Link) -> list[_Place]:
@@ -121,7 +150,13 @@ def _short_name(place: _Place, places: list[_Place]) -> str:
     return next((name for name in names if _matching(name, places) == [place]), str(place))
 
 
-def _find(tx: Link, name: str) -> _Place:
+def _find(tx: Link, name: str, caller: str) -> _Place:
+    _check_optimizer(tx, caller)
+    if not isinstance(name, str):
+        raise TypeError(
+            f"{caller}: the second argument must be a name such as 'learning_rate', got a "
+            f"{type(name).__name__}."
+        )
     places = _places(tx)
     found = _matching(name, places)
     if len(found) != 1:
@@ -137,7 +172,6 @@ def _read(tx: Link, place: _Place, state: State | None) -> Hyper:
         links.append(links[-1].parts[n])
     if state is None:
         return getattr(links[-1], place.field)
-    state = as_state(state, tx.name)
     node, count = unpack(tx, state.links), state.count
     for link, n in zip(links, place.route, strict=False):
         node, count = node.parts[n], link.own_count(node.own, count)

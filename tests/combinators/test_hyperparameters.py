@@ -1,5 +1,7 @@
 import jax
+import optax
 import pytest
+from flax.training.train_state import TrainState
 
 import gradtx
 from tests.contract.catalogue import every_transformation, has_link
@@ -66,3 +68,19 @@ def test_a_meta_gradient_is_read_by_name_and_can_train_the_optimizer():
     slopes = jax.grad(lambda tx: train(tx, 1.0, [2.0])[0] ** 2)(tx)
     assert gradtx.get_hyperparameter(slopes, "learning_rate") == -2
     assert train(gradtx.sgd(0.125), tx, [slopes])[0] == gradtx.sgd(0.5)
+
+
+def test_a_wrong_argument_is_named_with_what_to_pass():
+    tx, get = gradtx.sgd(0.1), gradtx.get_hyperparameter
+    run = TrainState.create(apply_fn=None, params=draw(0), tx=tx)
+    for call, complaint in [
+        (lambda: get(tx, "learning_rate", run), "get_hyperparameter: state .* its .opt_state"),
+        (lambda: gradtx.hyperparameters(tx, {"opt_state": run.opt_state}), r"its \['opt_state'\]"),
+        (lambda: get(tx, "learning_rate", run.params), "got a dict. Pass what tx.init"),
+        (lambda: get(run, "learning_rate"), "tx must be .* got a TrainState. Pass its .tx"),
+        (lambda: get(tx, run.opt_state, "learning_rate"), "second argument must be a name"),
+        (lambda: gradtx.set_hyperparameter(run.opt_state, "learning_rate", 1), "not in the state"),
+        (lambda: gradtx.hyperparameters(optax.sgd(0.1)), "other libraries' optimizers"),
+    ]:
+        with pytest.raises(TypeError, match=complaint):
+            call()
