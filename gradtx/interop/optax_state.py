@@ -16,6 +16,7 @@ from gradtx.core.transformation import Foreign, GradientTransformation
 from gradtx.interop.clock import Clock, checked_count
 from gradtx.interop.entries import Entry
 from gradtx.interop.injection import check_injected
+from gradtx.interop.optax_checkpoint import refuse_other_things
 from gradtx.interop.optax_fields import AS_IT_IS, CONVERSIONS, Pair
 from gradtx.interop.optax_forms import form_of, form_with_fields, recognized
 from gradtx.interop.optax_level import Level
@@ -38,15 +39,23 @@ def from_optax(
         count: The number of updates made so far. It is needed only if `tx` has a schedule and the
             optax state has no counter. Without either, `state.count` starts again.
     """
-    source = Entry(optax_state, "optax_state")
-    state = _imported(tx, source, params, checked_count(count, "from_optax"))
+    source, count = Entry(optax_state, "optax_state"), checked_count(count, "from_optax")
+    try:
+        state = _imported(tx, source, params, count)
+        _check_all_used(tx, source)
+    except ValueError:
+        refuse_other_things(source, params)
+        raise
+    return state
+
+
+def _check_all_used(tx: GradientTransformation, source: Entry) -> None:
     if unused := [entry.place for _, entry in source.arrays() if not entry.used]:
         more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
         raise ValueError(
             f"from_optax: {tx.name} has no place for {', '.join(unused[:3])}{more}. Another "
             "optimizer made this state, or the params, masks or labels differ."
         )
-    return state
 
 
 def _imported(tx: Any, source: Entry, params: PyTree, count: int | None = None) -> State:

@@ -41,14 +41,25 @@ def as_numpy(x: Any) -> np.ndarray:
     return x.astype(np.float32) if jnp.issubdtype(x.dtype, jnp.floating) and x.itemsize < 4 else x
 
 
+def _is_state_dict(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.keys() >= {"state", "param_groups"}
+
+
+def _check_state_dict(value: Any) -> None:
+    if _is_state_dict(value):
+        return
+    items = value if isinstance(value, Mapping) else {}
+    inside = [f"state_dict[{key!r}]" for key, item in items.items() if _is_state_dict(item)]
+    raise ValueError(
+        "from_torch: state_dict must be an optimizer's state_dict(), with the keys 'state' and "
+        f"'param_groups', got {list(items)[:5] or type(value)}."
+        + (f" Pass {' or '.join(inside)} alone." if inside else "")
+    )
+
+
 def read_params(state_dict: Any) -> list[TorchParam]:
     """The optimizer's params, group by group."""
-    if not isinstance(state_dict, Mapping) or not state_dict.keys() >= {"state", "param_groups"}:
-        given = list(state_dict)[:5] if isinstance(state_dict, Mapping) else type(state_dict)
-        raise ValueError(
-            "from_torch: state_dict must be an optimizer's state_dict(), with the keys 'state' and "
-            f"'param_groups', got {given}."
-        )
+    _check_state_dict(state_dict)
     # JSON makes strings of the indices, and torch's distributed checkpoints use names instead.
     states = {str(key): state for key, state in state_dict["state"].items()}
     params: list[TorchParam] = []

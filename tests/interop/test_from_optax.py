@@ -12,6 +12,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
+from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import gradtx
@@ -399,6 +400,14 @@ TRACE, SCALING = gradtx.trace(0.5), gradtx.scale_by_adam()
         (gradtx.chain(SCALING, gradtx.average_params()), ADAM, "average_params needs"),
         (gradtx.muon(0.1, "dion"), optax.contrib.muon(0.1).init(PARAMS), "ns_coeffs"),
         (gradtx.lookahead(TRACE, 2, 0.5), optax.LookaheadState(MOMENTUM, 0), "LookaheadParams"),
+        (SCALING, {"params": PARAMS, "opt_state": ADAM}, r"Pass optax_state\['opt_state'\] alone"),
+        (SCALING, {"run": TrainState(3, None, PARAMS, None, ADAM)}, r"\['run'\].opt_state alone"),
+        (SCALING, (PARAMS, ADAM), r"optax_state\[0\] looks like the params"),
+        (SCALING, {"model": PARAMS, "adam": ADAM}, r"\['model'\] looks like the params"),
+        (SCALING, PARAMS, "optax_state looks like the params"),
+        (SCALING, SCALING.init(PARAMS), "gradtx's state already"),
+        (SCALING, {"trace": PARAMS}, "needs a ScaleByAdamState"),
+        (SCALING, optax.contrib.SAMState(0, ADAM, (), PARAMS), "needs a ScaleByAdamState"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )

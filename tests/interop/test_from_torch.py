@@ -229,6 +229,7 @@ SQUARE = np.ones((2, 2))
         ),
         (adam_state(A, params=[]), [A], {}, "no parameter group lists"),
         ({"weight": A}, [A], {}, r"optimizer's state_dict.*\['weight'\]"),
+        ({"model": A, "optim": adam_state(A)}, [A], {}, r"Pass state_dict\['optim'\] alone"),
         (adam_state(A), [A], {"count": -1}, "count must be a whole number"),
         (adam_state(A), [A], {"scheduler": {}}, "last_epoch"),
     ],
