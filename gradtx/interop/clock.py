@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -28,6 +29,8 @@ class Clock:
     at_least: int = 0
     needed_by: str | None = None
     """A link whose maths depends on the exact count."""
+    waiting: list[Callable[[int], None]] = dataclasses.field(default_factory=list)
+    """What to do with the count, once every link has had its say."""
 
     @property
     def known(self) -> int | None:
@@ -35,6 +38,12 @@ class Clock:
 
     def settle(self) -> int:
         """The count. If it is unknown and nothing depends on it, the least one that fits."""
+        count = self._solve()
+        while self.waiting:
+            self.waiting.pop()(count)
+        return count
+
+    def _solve(self) -> int:
         if len(set(self.readings.values())) > 1:
             raise self._disagreement()
         if self.known is not None:

@@ -9,7 +9,6 @@ import numpy as np
 from gradtx.combinators.counts import count_per_leaf
 from gradtx.core.layout import Layout, Path
 from gradtx.core.link import Role
-from gradtx.core.paired import is_pair
 from gradtx.core.reach import reach, touched_by
 from gradtx.core.state import State
 from gradtx.core.transformation import Foreign, GradientTransformation
@@ -59,22 +58,21 @@ def _check_all_used(tx: GradientTransformation, source: Entry) -> None:
 
 
 def _imported(tx: Any, source: Entry, params: PyTree, count: int | None = None) -> State:
-    is_lookahead = is_pair(params) and any(link.name == "lookahead" for link in tx.walk())
-    target = Target(tx, params.fast if is_lookahead else params, "from_optax")
+    target = Target(tx, params, "from_optax")
     clock = Clock({} if count is None else {"count=": count})
-    _Import(target, source, params.slow if is_lookahead else None).enter(target.root, source, clock)
+    _Import(target, source).enter(target.root, source, clock)
     return target.state(clock.settle())
 
 
 class _Import:
     """A walk over the links of `tx` and optax's states, side by side."""
 
-    def __init__(self, target: Target, source: Entry, slow_params: PyTree) -> None:
-        self.tx, self.slow_params, scope = target.root.link, slow_params, target.scope
+    def __init__(self, target: Target, source: Entry) -> None:
+        self.slow_params, scope = target.slow_params, target.scope
         self.layout = scope.layout
         self.idle = frozenset(range(len(scope.layout.leaves))) - scope.members
         if any(map(_may_be_freeze, source.walk())):
-            self.idle |= touched_by(reach(self.tx, scope), Role.FREEZE)
+            self.idle |= touched_by(reach(target.root.link, scope), Role.FREEZE)
         self.special: dict[str, Callable[[Pair], dict[str, Any]]] = {
             "MultiSteps": self.multi_steps,
             "apply_if_finite": self.apply_if_finite,
@@ -110,7 +108,8 @@ class _Import:
                 self.visit(part, inside, level, clock)
             if isinstance(link, count_per_leaf):
                 clock.needed_by = link.name
-                site.put("steps", np.full(site.own["steps"].shape, clock.settle()))
+                shape = site.own["steps"].shape
+                clock.waiting.append(lambda count: site.put("steps", np.full(shape, count)))
 
     def counterpart(self, site: Site, groups: Path, level: Level, clock: Clock) -> None:
         name = site.link.name

@@ -86,13 +86,16 @@ class Target:
     def __init__(self, tx: GradientTransformation, params: PyTree, caller: str) -> None:
         if not isinstance(tx, GradientTransformation):
             raise TypeError(f"{caller}: tx must be gradtx's optimizer, got a {type(tx).__name__}.")
+        self.slow_params = None
+        if tx._is_paired(params):
+            params, self.slow_params = params.fast, params.slow
         self._stored = tx.init(params)
-        self.fresh = plain(self._stored)
+        self._fresh = plain(self._stored)
         layout = Layout(jax.tree.map(_as_array, params))
         floats = {i: leaf for i, leaf in enumerate(layout.leaves) if is_float(leaf)}
-        self.scope = Scope(caller, layout, frozenset(floats), floats, self.fresh.count)
+        self.scope = Scope(caller, layout, frozenset(floats), floats, self._fresh.count)
         trained = self.scope.only(self.scope.members - unread(reach(tx, self.scope)))
-        self.root = _open(tx, unpack(tx, self.fresh.links), trained)
+        self.root = _open(tx, unpack(tx, self._fresh.links), trained)
 
     def state(self, count: int) -> State:
         links = pack(self.root.link, self.root.node())
@@ -102,7 +105,7 @@ class Target:
             links,
             is_leaf=is_record,
         )
-        return self._stored._replace(count=placed_like(count, self.fresh.count), links=links)
+        return self._stored._replace(count=placed_like(count, self._fresh.count), links=links)
 
 
 def named_parts(site: Site, groups: Path) -> Iterator[tuple[Site, Path]]:

@@ -260,6 +260,18 @@ def test_a_dialect_gets_a_count_for_each_leaf():
     assert_continues(gradtx.dialects.torch.adam(rate), optax.adam(rate))
 
 
+def test_a_count_for_each_leaf_may_come_from_a_later_link():
+    saved = optax.TraceState(PARAMS), optax.EmaState(3, PARAMS)
+    tx = gradtx.chain(gradtx.dialects.torch.sgd(0.1, 0.5), gradtx.ema(0.5))
+    assert gradtx.from_optax(tx, saved, PARAMS).steps.tolist() == [3, 3]
+
+
+def test_optaxs_own_optimizer_is_refused_as_tx():
+    tx, params = optax.lookahead(optax.sgd(0.1), 2, 0.5), optax.LookaheadParams(PARAMS, PARAMS)
+    with pytest.raises(TypeError, match="tx must be gradtx's optimizer"):
+        gradtx.from_optax(tx, tx.init(params), params)
+
+
 @slow
 def test_monitors_and_private_aggregation():
     def build(lib):
