@@ -16,9 +16,10 @@ from gradtx.interop.clock import Clock, checked_count
 from gradtx.interop.entries import Entry
 from gradtx.interop.injection import check_injected
 from gradtx.interop.optax_checkpoint import refuse_other_things
-from gradtx.interop.optax_fields import AS_IT_IS, CONVERSIONS, Pair
+from gradtx.interop.optax_conversions import CONVERSIONS
 from gradtx.interop.optax_forms import form_of, form_with_fields, recognized
 from gradtx.interop.optax_level import Level
+from gradtx.interop.optax_pair import AS_IT_IS, Pair
 from gradtx.interop.target import Site, Target, named_parts
 from gradtx.tree import PyTree
 
