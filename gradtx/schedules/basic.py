@@ -130,19 +130,17 @@ class exponential_decay(Schedule):
     def at(self, step: Array) -> ArrayLike:
         off = (self.transition_steps <= 0) | (self.decay_rate == 0)
         elapsed = _since(step, self.transition_begin)
-        elapsed, length = (
-            jnp.where(off | (elapsed < 0), 0, elapsed),
-            jnp.where(off, 1, self.transition_steps),
-        )
+        elapsed = jnp.where(off | (elapsed < 0), 0, elapsed)
+        length = jnp.where(off, 1, self.transition_steps)
         # XLA may divide by way of a reciprocal, whose floor could fall a step short.
         periods = lax.stop_gradient(elapsed // length) if self.staircase else elapsed / length
-        if self.end_value is None:
-            return self.init_value * safe_power(self.decay_rate, periods)
-        # Past the bound the power may overflow, and its derivative would then be NaN.
         unbounded = self.init_value * safe_power(self.decay_rate, periods)
+        if self.end_value is None:
+            return unbounded
         past = jnp.where(
             self.decay_rate < 1, unbounded < self.end_value, unbounded > self.end_value
         )
+        # Past the bound the power may overflow, and its derivative would then be NaN.
         value = self.init_value * safe_power(self.decay_rate, jnp.where(past, 0, periods))
         return jnp.where(past & jnp.logical_not(off), self.end_value, value)
 

@@ -13,11 +13,18 @@ from gradtx.core.hyper import Hyper, Range, Schedule, as_number, choice, number
 from gradtx.core.module import data
 from gradtx.schedules.basic import cosine, line
 
+_POSITIVE = Range(at_least=math.ulp(0))
+
 
 def _as_knots(knots: Any) -> tuple[tuple[Hyper, Hyper], ...]:
     """Traced boundaries cannot key a dict, so pairs are taken too. They must then be in order."""
     items = knots.items() if isinstance(knots, Mapping) else knots or ()
-    pairs = [(as_number(boundary), as_number(scale)) for boundary, scale in items]
+    try:
+        pairs = [(as_number(boundary), as_number(scale)) for boundary, scale in items]
+    except TypeError:
+        raise ValueError(
+            f"must map steps to scales, as {{100: 0.1}} does, got {knots!r}."
+        ) from None
     for boundary, scale in pairs:
         Range().check(boundary)
         Range(at_least=0).check(scale)
@@ -72,10 +79,11 @@ def _floor(x: Hyper) -> Hyper:
 
 def _check_cycle(name: str, **values: Hyper) -> None:
     for field, value in values.items():
+        is_share = field.startswith("pct")
+        allowed, wanted = (Range(0, 1), "from 0 to 1") if is_share else (_POSITIVE, "positive")
         try:
-            Range(0, 1).check(value) if field.startswith("pct") else Range(math.ulp(0)).check(value)
+            allowed.check(value)
         except ValueError:
-            wanted = "from 0 to 1" if field.startswith("pct") else "positive"
             raise ValueError(f"{name}: {field} must be {wanted}, got {value}.") from None
 
 
@@ -100,6 +108,11 @@ def linear_onecycle_schedule(
         div_factor=div_factor,
         final_div_factor=final_div_factor,
     )
+    if not isinstance(gap := pct_final - pct_start, jax.core.Tracer) and gap < 0:
+        raise ValueError(
+            "linear_onecycle_schedule: pct_start must not exceed pct_final, "
+            f"got {pct_start} and {pct_final}."
+        )
     knots = [
         (_floor(pct_start * transition_steps), div_factor),
         (_floor(pct_final * transition_steps), 1 / div_factor),

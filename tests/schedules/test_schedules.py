@@ -162,6 +162,8 @@ def test_a_line_stays_between_its_ends(first, last, length, count):
         (lambda: gradtx.join_schedules([jnp.cos], [1]), "one more schedule than boundaries"),
         (lambda: gradtx.join_schedules([jnp.cos] * 3, [2, 1]), "must not decrease"),
         (lambda: gradtx.join_schedules([0.1], []), "must be a function of the step count"),
+        (lambda: gradtx.piecewise_constant_schedule(1.0, [10, 20]), "must map steps to scales"),
+        (lambda: gradtx.linear_onecycle_schedule(10, 1.0, 0.9), "pct_start must not exceed"),
     ],
 )
 def test_bad_arguments(build, complaint):
