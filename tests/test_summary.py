@@ -288,3 +288,9 @@ def test_mistakes_are_named():
         gradtx.summary(ADAM, PARAMS)["kernel"]
     with pytest.raises(ValueError, match="depth must be an int, at least 0, got -1"):
         gradtx.summary(ADAM, PARAMS).grouped(-1)
+
+
+def test_a_summary_knows_which_paths_it_has():
+    table = gradtx.summary(gradtx.sgd(0.1), {"body": {"kernel": jnp.ones(2)}})
+    assert "body/kernel" in table
+    assert "head" not in table

@@ -56,6 +56,9 @@ class Summary:
                 return row
         raise KeyError(f"No leaf has the path {path!r}.")
 
+    def __contains__(self, path: str) -> bool:
+        return any(path in row.paths for row in self.rows)
+
     def grouped(self, depth: int = 0) -> "Summary":
         """Merges the leaves that are treated alike and share the first `depth` parts of a path."""
         if not isinstance(depth, int) or depth < 0:
