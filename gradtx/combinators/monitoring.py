@@ -13,7 +13,7 @@ from gradtx.core.leaves import fill_like
 from gradtx.core.link import Node
 from gradtx.core.module import static
 from gradtx.core.scope import Leaves, Scope
-from gradtx.core.state import State
+from gradtx.core.state import State, find
 from gradtx.core.transformation import GradientTransformation
 from gradtx.numerics import cast
 from gradtx.rules.momentum import ema
@@ -143,7 +143,15 @@ class _AveragedMeasure:
         return self.average.init(self.measure(params))
 
     def update(self, updates: PyTree, state: State, params: PyTree = None) -> tuple[PyTree, State]:
-        return self.average.update(self.measure(updates), state)
+        values, (averages,) = self.measure(updates), find(state, "ema")
+        return self.average.update(_with_gaps(values, averages), state)
+
+
+def _with_gaps(new: PyTree, old: PyTree) -> PyTree:
+    """`new`, with `None` under each key that only `old` has."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return dict.fromkeys(old) | {key: _with_gaps(x, old.get(key)) for key, x in new.items()}
+    return new
 
 
 def measure_with_ema(

@@ -29,13 +29,15 @@ def test_a_leaf_without_a_gradient_keeps_its_last_measurement(wrap):
         "named": sizes_by_name,
         "all": gradtx.global_norm,
         "mean": gradtx.measure_with_ema(sizes, 0.5, debias=False),
+        "named mean": gradtx.measure_with_ema(sizes_by_name, 0.5, debias=False),
         "theirs": optax.trace(1.0),
     }
     tx = wrap(gradtx.chain(gradtx.monitor(measures), gradtx.snapshot("each", sizes)))
     _, state = train(tx, PARAMS, GRADIENTS)
     latest = {"a": 3.0, "b": 4.0}
     expected = {"each": latest, "named": latest, "all": 3.0, "mean": {"a": 1.75, "b": 2.0}}
-    assert_close(state.measurements, expected | {"theirs": {"a": -4.0, "b": -4.0}})
+    expected |= {"named mean": expected["mean"], "theirs": {"a": -4.0, "b": -4.0}}
+    assert_close(state.measurements, expected)
     assert_close(state.measurement, {"each": latest})
     assert jax.tree.structure(state) == jax.tree.structure(tx.init(PARAMS))
 
