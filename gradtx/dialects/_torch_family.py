@@ -14,6 +14,7 @@ from gradtx.rules.decay import NonNegativeDecay
 from gradtx.rules.momentum import trace
 from gradtx.rules.scaling import ScaleByLearningRate, negate
 
+# Aliases, by which errors and `get_hyperparameter` use torch's names.
 LR = "scale_by_learning_rate.learning_rate"
 BETAS = beta_aliases(
     "scale_by_adam", "scale_by_amsgrad", "scale_by_adamax", "scale_by_nadam", "scale_by_radam"

@@ -64,7 +64,8 @@ def sgd(
     **execution: bool | None,
 ) -> Links:
     """`torch.optim.SGD`: b = g at first, then μ·b + (1 − dampening)·g, and the step is −lr·b."""
-    if nesterov and (momentum is None or any(_known(momentum) == 0) or any(_known(dampening))):
+    lacks_momentum = momentum is None or not _known_values(momentum).all()
+    if nesterov and (lacks_momentum or _known_values(dampening).any()):
         raise FieldError("sgd", "nesterov", "needs a momentum above 0, and no dampening.")
     return step(momentum_direction(momentum, dampening, nesterov), lr, weight_decay, maximize)
 
@@ -249,7 +250,7 @@ def asgd(
     return [negate() if maximize else None, NonNegativeDecay(weight_decay), steps]
 
 
-def _known(value: Hyper) -> np.ndarray:
-    """A hyperparameter that is one untraced number, as an array of one element; else of none."""
+def _known_values(value: Hyper) -> np.ndarray:
+    """The values of an untraced number or array. A schedule, a tree or a tracer shows none."""
     is_known = isinstance(value, int | float | np.generic | jax.Array)
     return np.ravel(value if is_known and not isinstance(value, jax.core.Tracer) else [])
