@@ -1,5 +1,7 @@
 """A recipe through each way of calling an optimizer."""
 
+import statistics
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -130,32 +132,30 @@ INTERFACES = {
 
 
 def run(tree, rounds, only=None):
-    for name in only or ["clip + AdamW"]:
-        _run_recipe(name, tree, rounds)
-
-
-def _run_recipe(recipe, tree, rounds):
-    def begin(build, lib):
-        trees = (random_tree(TREES[tree], seed) for seed in (0, 1))
-        return build(lib, RECIPES[recipe].build(lib), *trees)
-
     table = Table(
-        f"{recipe} by interface: {describe(tree)}",
-        *("Interface", "gradtx ms", "optax ms", "optax ÷ gradtx"),
-        *("gradtx first call s", "optax first call s"),
+        f"optax's time ÷ gradtx's, by interface: {describe(tree)}",
+        *("Recipe", *INTERFACES, "first jitted call"),
     )
-    for name, build in INTERFACES.items():
-        runs, first = {}, []
-        for lib in (gradtx, optax):
-            jax.clear_caches()
-            runs[lib.__name__] = begin(build, lib)
-            first.append(seconds(runs[lib.__name__]))
-        ms = race(runs, rounds, steps=2)
-        start = begin(build, optax).params
-        check_agreement(start, runs["gradtx"].params, runs["optax"].params, name)
-        table.row(
-            name,
-            *(f"{ms[lib]:.1f}" for lib in runs),
-            f"{ms['optax'] / ms['gradtx']:.2f}",
-            *(f"{time:.1f}" for time in first),
-        )
+    for recipe in only or RECIPES:
+        ratios = {name: _ratios(recipe, name, tree, rounds) for name in INTERFACES}
+        firsts = [first for name, (_, first) in ratios.items() if name != "no jit"]
+        cells = [steady for steady, _ in ratios.values()] + [statistics.geometric_mean(firsts)]
+        table.row(recipe, *(f"{cell:.2f}" for cell in cells))
+
+
+def _ratios(recipe, interface, tree, rounds):
+    """optax's time over gradtx's: for a step, and for the first call."""
+
+    def begin(lib):
+        trees = (random_tree(TREES[tree], seed) for seed in (0, 1))
+        return INTERFACES[interface](lib, RECIPES[recipe].build(lib), *trees)
+
+    runs, first = {}, {}
+    for lib in (gradtx, optax):
+        jax.clear_caches()
+        runs[lib] = begin(lib)
+        first[lib] = seconds(runs[lib])
+    ms = race(runs, rounds, steps=max(RECIPES[recipe].window, 2))
+    ends = (run.params for run in runs.values())
+    check_agreement(begin(optax).params, *ends, f"{recipe}, {interface}")
+    return ms[optax] / ms[gradtx], first[optax] / first[gradtx]
