@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from gradtx import dialects, meta, numerics, projections, schedules, tree
 from gradtx.combinators.accumulate import MultiSteps
 from gradtx.combinators.adaption import adapt_learning_rate
+from gradtx.combinators.backtracking import scale_by_backtracking_linesearch
 from gradtx.combinators.chain import chain, named_chain
 from gradtx.combinators.complex import split_real_and_imaginary
 from gradtx.combinators.conditional import conditionally_mask, conditionally_transform
@@ -19,10 +20,7 @@ from gradtx.combinators.hyperparameters import (
     hyperparameters,
     set_hyperparameter,
 )
-from gradtx.combinators.linesearch import (
-    scale_by_backtracking_linesearch,
-    value_and_grad_from_state,
-)
+from gradtx.combinators.linesearch import value_and_grad_from_state
 from gradtx.combinators.lookahead import lookahead
 from gradtx.combinators.mechanic import mechanize
 from gradtx.combinators.monitoring import measure_with_ema, monitor, snapshot

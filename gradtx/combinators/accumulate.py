@@ -11,8 +11,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from gradtx.combinators.gate import advance_if, emit_if, zero_unless
+from gradtx.combinators.records import in_stored_form
 from gradtx.core.hyper import Hyper, hyper
-from gradtx.core.leaves import as_dtype, check_stored, fill_like, storage_dtype
+from gradtx.core.leaves import as_dtype, fill_like, storage_dtype
 from gradtx.core.link import Node
 from gradtx.core.module import data, static
 from gradtx.core.scope import Leaves, Scope
@@ -20,6 +21,7 @@ from gradtx.core.state import State
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.core.vectors import among, leaf_indices, pick, vector_length
 from gradtx.numerics import cast, increment, widen, working_dtype
+from gradtx.numerics.batches import call_each
 
 
 class MultiSteps(GradientTransformation):
@@ -112,16 +114,18 @@ class MultiSteps(GradientTransformation):
         view = scope.stored(node.own["acc_grads"])
         weight = 1 / length.astype(float) if self.use_grad_mean else jnp.ones(())
         present = among(grads, node.own["spent"], scope.layout, scope.name)
-        stored = {i: check_stored(view[i], g, i, scope) for i, g in grads.items()}
+        stored = {i: scope.check_stored(view[i], g, i) for i, g in grads.items()}
         stored, restart = _clear_spent(stored, node.own["spent"], present)
-        totals = {i: _gather(stored[i], g, restart, weight, skip) for i, g in grads.items()}
+        calls = {i: (stored[i], g, restart, weight, skip) for i, g in grads.items()}
         own = {
             "mini_step": jnp.where(go, 0, jnp.where(skip, seen, seen + 1)),
             "gradient_step": jnp.where(go, increment(made), made),
             "length": length,
-            "acc_grads": view.replace(totals),
+            "acc_grads": view.replace(call_each(_gather, calls)),
             "spent": jnp.where(present & ~skip, go, node.own["spent"]),
-            "skip_state": skip_state,
+            "skip_state": in_stored_form(
+                skip_state, node.own["skip_state"], "should_skip_update_fn's info", grads, scope
+            ),
         }
         inner = advance_if(go, self.opt, self._totals(grads, own, scope), node.parts[0], scope)
         return Node(own, (inner,), (go, made))

@@ -10,7 +10,7 @@ from jax import Array
 
 from gradtx.core.hyper import Hyper, Schedule, hyper, is_setting, value_at
 from gradtx.core.layout import Layout
-from gradtx.core.leaves import check_stored, fill_like
+from gradtx.core.leaves import fill_like
 from gradtx.core.link import Node, Role
 from gradtx.core.module import data, static
 from gradtx.core.scope import Leaves, Scope
@@ -102,7 +102,7 @@ class adapt_learning_rate(GradientTransformation):
         new_previous: Leaves = {}
         new_rates, new_bases = {}, {}
         for key, group in self._groups({i: grads[i] for i in directions}).items():
-            old = {i: check_stored(previous[i], g, i, scope) for i, g in group.items()}
+            old = {i: scope.check_stored(previous[i], g, i) for i, g in group.items()}
             setting = self._setting("learning_rate", key, scope)
             new_bases[key] = cast(scope.scalar(setting, "learning_rate"), rates[key].dtype)
             rate = _rebased(rates[key], bases[key], setting, scope.count)

@@ -36,8 +36,8 @@ class flatten(GradientTransformation):
     def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
         scope.refuse_shards(self.name, grads)
         (flat,) = self.scopes(scope)
-        inner = self.inner.advance(_joined(grads), node.parts[0], flat)
-        return Node(None, (inner,))
+        with scope.blaming_absent(self.name, grads):
+            return Node(None, (self.inner.advance(_joined(grads), node.parts[0], flat),))
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
         if not grads:

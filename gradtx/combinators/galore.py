@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core.hyper import Hyper, hyper, whole
-from gradtx.core.leaves import check_stored, fill_like
+from gradtx.core.leaves import fill_like
 from gradtx.core.link import Node
 from gradtx.core.matrices import DimensionNumbers, as_matrix_axes
 from gradtx.core.module import data, static
@@ -88,8 +88,8 @@ class scale_by_galore(GradientTransformation):
         scope.refuse_shards(self.name, axes.keys() & grads.keys())
         projectors, small = {}, dict(grads)
         for i in axes.keys() & grads.keys():
-            stored = check_stored(
-                view[i], _blank.eval_shape(grads[i], axes[i], self.rank)[0], i, scope
+            stored = scope.check_stored(
+                view[i], _blank.eval_shape(grads[i], axes[i], self.rank)[0], i
             )
             projectors[i], small[i] = _project(grads[i], gathered(stored), due, axes[i])
         part = self.base_optimizer.advance(small, node.parts[0], inner)

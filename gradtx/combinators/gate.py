@@ -11,6 +11,7 @@ from gradtx.core.layout import Layout
 from gradtx.core.link import Link, Node, first_node
 from gradtx.core.scope import Leaves, Scope
 from gradtx.numerics import sharded_like
+from gradtx.numerics.batches import call_each
 
 
 def advance_if(go: Array, inner: Link, grads: Leaves, node: Node, scope: Scope) -> Node:
@@ -25,7 +26,7 @@ def emit_if(go: Array, inner: Link, grads: Leaves, node: Node, scope: Scope) -> 
     """`inner`'s updates if `go`, and else zeros."""
     inner, grads, node, params = _derivative_if(go, (inner, grads, node, scope.params))
     updates = inner.emit(grads, node, scope.replace(params=params))
-    return {i: zero_unless(go, update) for i, update in updates.items()}
+    return call_each(zero_unless, {i: (go, update) for i, update in updates.items()})
 
 
 def restart_if(go: Array, inner: Link, node: Node, scope: Scope) -> Node:

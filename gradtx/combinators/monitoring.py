@@ -2,20 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from gradtx.combinators.records import in_stored_form
 from gradtx.core.leaves import fill_like
 from gradtx.core.link import Node
 from gradtx.core.module import static
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.state import State, find
 from gradtx.core.transformation import GradientTransformation
-from gradtx.numerics import cast
 from gradtx.rules.momentum import ema
 from gradtx.tree import PyTree
 
@@ -70,9 +70,10 @@ class monitor(GradientTransformation):
         measure = functools.partial(self._measured, node.own["measure_states"])
         whole = {i: rows.dense(grads[i]) for i, rows in scope.rows.items() if i in grads}
         own = scope.on_trees(self.name, measure, grads | whole)
-        trainable = range(len(scope.layout.leaves)) if scope.params is None else scope.params
-        if absent := [i for i in trainable if i not in scope.dtypes and i not in grads]:
-            own = self._in_stored_form(own, node.own, absent[0], scope)
+        for key, values in own.items():
+            for name, value in values.items():
+                what = f"{self.name}'s measure {name!r}"
+                values[name] = in_stored_form(value, node.own[key][name], what, grads, scope)
         return Node(own)
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
@@ -86,43 +87,6 @@ class monitor(GradientTransformation):
             else:
                 values[name], states[name] = measure.update(updates, states[name], params)
         return {self.entry: jax.tree.map(jnp.asarray, values), "measure_states": states}
-
-    def _in_stored_form(self, own: Any, stored: Any, absent: int, scope: Scope) -> Any:
-        """`lax.cond`, `lax.scan` and checkpoints need a state whose form never changes."""
-        result: dict[str, Any] = {key: {} for key in own}
-        for key, values in own.items():
-            for name, value in values.items():
-                try:
-                    result[key][name] = _filled_in(value, stored[key][name])
-                except ValueError:
-                    raise scope.error(
-                        f"{scope.layout.describe(absent)} has no gradient, and {self.name}'s "
-                        f"measure {name!r} then changes its shape. Keep one value for each leaf "
-                        "with jax.tree.map or in a dict, or pass zeros for that gradient."
-                    ) from None
-        return result
-
-
-def _filled_in(new: PyTree, old: PyTree) -> PyTree:
-    """`old`, with the values that `new` has. Unlike a dict's keys, a list's places could shift."""
-    if new is None or old is None:
-        return old
-    news, olds = _children(new), _children(old)
-    if list(news) == list(olds) == [""] and jnp.shape(new) == jnp.shape(old):
-        return cast(new, jnp.result_type(old))
-    keys_fit = (
-        news.keys() <= olds.keys() if isinstance(new, Mapping) else news.keys() == olds.keys()
-    )
-    if "" in olds or not keys_fit:
-        raise ValueError("The measure has another form.")
-    treedef: Any = jax.tree.structure(old, lambda x: x is not old)
-    return treedef.unflatten(_filled_in(news.get(key), x) for key, x in olds.items())
-
-
-def _children(tree: PyTree) -> dict[str, PyTree]:
-    """By name, since a restored state has other containers. An array is its own child, ""."""
-    nodes = jax.tree.leaves_with_path(tree, lambda x: x is not tree)
-    return {jax.tree_util.keystr(key, simple=True): node for key, node in nodes}
 
 
 class Snapshot(monitor):

@@ -7,6 +7,7 @@ from gradtx.core.constants import hide_constants, show_constants
 from gradtx.core.layout import Layout
 from gradtx.core.leaves import is_float0, misfit
 from gradtx.core.scope import Leaves
+from gradtx.numerics.batches import call_each
 from gradtx.tree import PyTree, flatten
 from gradtx.tree.sparse import added, is_sparse
 
@@ -23,12 +24,12 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     return treedef.unflatten(leaves)
 
 
-@jax.jit
+@jax.jit(inline=True)
 def _changed_leaves(params: PyTree, updates: PyTree) -> Leaves:
     params, updates = show_constants((params, updates))
     layout = Layout(params, is_leaf=lambda _: False)
     given = layout.view(updates, "apply_updates: the update")
-    changed = {}
+    changed, sums = {}, {}
     for i, param in enumerate(layout.leaves):
         if param is None or (update := given[i]) is None:
             continue
@@ -43,8 +44,8 @@ def _changed_leaves(params: PyTree, updates: PyTree) -> Leaves:
         if problem := misfit(update, param):
             raise ValueError(f"apply_updates: the update of {layout.describe(i)} {problem}")
         if not is_float0(update) and update.dtype != bool:
-            changed[i] = _add(param, update)
-    return changed
+            sums[i] = param, update
+    return changed | call_each(_add, sums)
 
 
 @jax.jit

@@ -88,14 +88,14 @@ def first_values(rule: Any, param: Array) -> dict[str, Array | None]:
     return {name: first(slot) for name, slot in in_precision(rule, working).slots().items()}
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnames="bits")
 def start(rule: Any, param: Array, bits: int | None) -> dict[str, Any]:
     """The slots of a new state, as they are stored."""
 
     def stored(slot: Slot, x: Array | None) -> Any:
         if x is not None and (code_type := slot.code_type(x, bits)):
-            # Reread, or XLA would encode the constant while it compiles, which takes minutes.
-            return quantized.encoded(reread(x), quantized.blank(x, code_type))
+            # Else XLA would encode the constant while it compiles, which takes minutes.
+            return quantized.encoded(jax.lax.optimization_barrier(x), quantized.blank(x, code_type))
         # The maths of a matrix gathers it, but what is kept between steps can stay split.
         return spread_like(x, param) if x is not None and slot.like and rule.costly else x
 
@@ -103,15 +103,16 @@ def start(rule: Any, param: Array, bits: int | None) -> dict[str, Any]:
     return {name: stored(slot, values[name]) for name, slot in rule.slots().items()}
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@jax.jit(static_argnames="computed")
 def accumulate(
-    rule: Any, g: Array, leaf: Leaf, turn: Array | None, computed: bool
+    rule: Any, g: Array, leaf: Leaf, turn: Array | None = None, computed: bool = False
 ) -> tuple[Any, Any, Any]:
     """The new slots, the other values that the rule hands to its `direction`, and the next `turn`.
 
     A number that is handed on comes from a reduction, whose terms XLA may store. `turn` is false,
     but makes each leaf wait for the one before, so that they all share their temporaries.
-    `computed` says that g comes from an earlier link.
+    `computed` says that g is not in memory as it is needed: it comes from an earlier link, or has
+    to be converted.
     """
     step = functools.partial(_accumulate, rule, g, leaf, turn, computed)
     if not any(map(is_quantized, leaf.slots.values())):
@@ -132,9 +133,9 @@ def _in_turn(x: Array, turn: Array | None) -> Array:
 def _accumulate(
     rule: Any, g: Array, leaf: Leaf, turn: Array | None, computed: bool
 ) -> tuple[Any, Any, Any]:
-    is_computed, g = computed or is_converted(g), _in_turn(widen(g), turn)
+    g = _in_turn(widen(g), turn)
     opened = _opened(leaf, g)
-    fleeting = [g] * is_computed + list(filter(is_float, opened.others.values()))
+    fleeting = [g] * computed + list(filter(is_float, opened.others.values()))
     if leaf.param is not None and is_converted(leaf.param):
         opened = dataclasses.replace(opened, param=_in_turn(opened.param, turn))
         fleeting.append(opened.param)
@@ -146,7 +147,7 @@ def _accumulate(
     kept = {k: _kept(new[k], old, rule, k, leaf.step) for k, old in present.items()}
     handed = {k: value for k, value in new.items() if k not in leaf.slots}
     marks = [x for x in handed.values() if is_float(x) and (rule.costly or not x.shape)]
-    if is_computed and not may_be_split(g):
+    if computed and not may_be_split(g):
         marks += [x for x in kept.values() if is_float(x) and x.ndim < g.ndim]
     for x in (x.ravel()[0] for x in marks if g.size > SMALL_LEAF):
         turn = false_after(x) | (False if turn is None else turn)
@@ -159,7 +160,7 @@ def tally(rule: Any, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:
     return in_precision(rule, g.dtype).tally(g, _opened(old, g), _opened(new, g))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit(static_argnames="final")
 def direction(rule: Any, g: Array, leaf: Leaf, final: bool) -> Array:
     g = widen(g)
     result = in_precision(rule, g.dtype).direction(g, _opened(leaf, g, fresh=final))
@@ -178,7 +179,7 @@ def check_part(rule: Any, g: Array, leaf: Leaf, own: dict[str, Any], i: int, sco
     def step(g: Array, slots: Any, own: Any, param: Any) -> tuple[dict[str, Any], Any, Array]:
         old = new = dataclasses.replace(leaf, slots=slots, others=leaf.others | own, param=param)
         if rule.accumulates:
-            slots, handed, _ = accumulate(rule, g, old, None, False)
+            slots, handed, _ = accumulate(rule, g, old)
             new = dataclasses.replace(old, slots=slots, others=old.others | handed)
         return new.slots, tally(rule, g, old, new), direction(rule, g, new, False)
 

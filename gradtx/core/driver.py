@@ -12,7 +12,7 @@ from jax import Array
 from gradtx.core.constants import show_constants
 from gradtx.core.gradients import Gradients
 from gradtx.core.layout import Layout
-from gradtx.core.leaves import is_float, is_float0
+from gradtx.core.leaves import is_float0
 from gradtx.core.link import Link, first_node
 from gradtx.core.parts import NeedsDense, Shards
 from gradtx.core.placement import Placement
@@ -25,8 +25,6 @@ from gradtx.numerics import cast, increment, is_narrow, reread, working_dtype
 from gradtx.numerics.shards import varying
 from gradtx.tree import PyTree
 
-_reread = jax.jit(reread)
-
 
 # A state that reads no parameter still belongs on their devices.
 @jax.jit(keep_unused=True)
@@ -38,9 +36,8 @@ def init(tx: Link, params: PyTree) -> State:
                 f"{tx.name}: {layout.describe(i)} is a {type(leaf).__name__}, not a JAX or NumPy "
                 "array. For a state's shapes alone, use jax.eval_shape(tx.init, params)."
             )
-    floats = _float_leaves(layout)
-    scope = Scope(tx.name, layout, frozenset(floats), floats, jnp.zeros((), jnp.int32))
-    scope = scope.replace(shards=Shards({i: varying(p) for i, p in floats.items()}))
+    scope = Scope.of_params(tx.name, layout)
+    scope = scope.replace(shards=Shards({i: varying(p) for i, p in layout.floats.items()}))
     links = reach(tx, scope)
     node = first_node(tx, scope.only(scope.members - unread(links)))
     steps = find_steps(tx, node, links, scope)
@@ -55,7 +52,7 @@ def _update(
     grads, params, extra = show_constants((grads, params, extra))
     _check_keywords(tx, extra)
     layout = Layout(grads if params is None else params)
-    floats = None if params is None else _float_leaves(layout)
+    floats = None if params is None else layout.floats
     claimed = frozenset(name for link in tx.walk() for name in link.extra_args)
     count = cast(state.count, jnp.int32)
     scope = Scope(tx.name, layout, frozenset(), floats, count, extra=extra, claimed=claimed)
@@ -79,11 +76,10 @@ def _step(tx: Link, gradients: Gradients, state: State, scope: Scope) -> tuple[P
     dtypes = _param_dtypes(raw, find_steps(tx, node, links, scope), unrounded, scope)
     scope = scope.replace(dtypes={i: (raw[i].dtype, dtype) for i, dtype in dtypes.items()})
     scope = scope.only(scope.members - unread(links))
-    if floats is not None and any(link.exact_params for link in tx.walk()):
-        scope = scope.replace(params=unrounded.exact(floats))
-
-    if scope.params is not None:
-        scope = scope.replace(params=placement.inputs(scope.params))
+    if floats is not None:
+        floats = placement.inputs(floats)
+        is_exact = any(link.exact_params for link in tx.walk())
+        scope = scope.replace(params=unrounded.exact(floats) if is_exact else floats)
 
     def working(leaves: Leaves) -> Leaves:
         leaves = placement.inputs(scope.select(leaves))
@@ -91,11 +87,11 @@ def _step(tx: Link, gradients: Gradients, state: State, scope: Scope) -> tuple[P
 
     scope = scope.replace(given=working(raw))
     node = tx.advance(scope.given, node, scope)
-    again = raw if tx.inert else {i: _reread(g) for i, g in scope.select(raw).items()}
+    again = raw if tx.inert else {i: reread(g) for i, g in scope.select(raw).items()}
     steps = tx.emit(working(again), node, scope.replace(final=True))
 
     raw = gradients.without_examples(steps)
-    moves, sums = unrounded.add(steps, floats and placement.inputs(floats))
+    moves, sums = unrounded.add(steps, floats)
     updates = {i: cast(step, dtypes[i]) for i, step in steps.items() if i not in moves} | moves
     frozen = {i: jnp.zeros_like(g, dtypes[i]) for i, g in raw.items() if i not in updates}
     links_state = pack(tx, placement.node(tx, node))
@@ -103,7 +99,8 @@ def _step(tx: Link, gradients: Gradients, state: State, scope: Scope) -> tuple[P
     return gradients.as_given(placement.updates(updates) | frozen), new_state
 
 
-update = jax.jit(_update)
+# Inlined, since a call with thousands of operands is slow to compile.
+update = jax.jit(_update, inline=True)
 
 
 def uncompiled_update(*args: Any) -> tuple[PyTree, State]:
@@ -115,10 +112,6 @@ def _in_working_type(g: Array, param_dtype: np.dtype) -> Array:
     """Links widen 16-bit gradients themselves: a copy widened here would need a buffer."""
     working = working_dtype(param_dtype)
     return cast(g, g.dtype if working_dtype(g.dtype) == working else working)
-
-
-def _float_leaves(layout: Layout) -> Leaves:
-    return {i: leaf for i, leaf in enumerate(layout.leaves) if is_float(leaf)}
 
 
 def _param_dtypes(

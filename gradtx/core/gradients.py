@@ -32,9 +32,10 @@ class Gradients:
                 if scope.params is not None and leaf is None:
                     raise ValueError("is an array, but the parameter is None.")
                 param = None if scope.params is None else leaf
-                self._add_sparse(i, g, param, i in dense) if is_sparse(g) else self._add(
-                    i, g, param
-                )
+                if is_sparse(g):
+                    self._add_sparse(i, g, param, i in dense)
+                else:
+                    self._add(i, g, param)
             except ValueError as problem:
                 raise scope.error(f"the gradient of {scope.layout.describe(i)} {problem}") from None
         self.shards = Shards({i: axes for i, g in self.raw.items() if (axes := varying(g))})

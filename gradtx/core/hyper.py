@@ -72,7 +72,7 @@ class Decay(Module):
 
     def debias(self, average: Array) -> Array:
         """A moving average, corrected for having started at 0."""
-        return average * (1 / self.weight)
+        return (1 / self.weight) * average
 
     @jax.jit
     def at_step(self, step: Array) -> "Decay":

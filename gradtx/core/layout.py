@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 
+from gradtx.core.leaves import is_float
 from gradtx.core.storage import is_record
 from gradtx.tree import PyTree
 from gradtx.tree.sparse import is_sparse
@@ -46,6 +47,11 @@ class Layout:
         """Each leaf's path, as strings."""
         return [tuple(jax.tree_util.keystr((k,), simple=True) for k in key) for key in self._keys]
 
+    @property
+    def floats(self) -> dict[int, jax.Array]:
+        """The leaves that can be trained, by position."""
+        return {i: leaf for i, leaf in enumerate(self.leaves) if is_float(leaf)}
+
     def describe(self, index: int) -> str:
         """A leaf's place, as the user would write it."""
         return "params" + jax.tree_util.keystr(self._keys[index])
@@ -53,6 +59,10 @@ class Layout:
     def build(self, values: Mapping[int, Any]) -> PyTree:
         """A tree of this shape that holds `values`, and `None` elsewhere."""
         return self.treedef.unflatten(values.get(i) for i in range(len(self.leaves)))
+
+    def replace(self, values: Mapping[int, Any]) -> PyTree:
+        """The tree, with some leaves changed."""
+        return self.treedef.unflatten(values.get(i, leaf) for i, leaf in enumerate(self.leaves))
 
     def view(self, tree: PyTree, what: str) -> "View":
         """Matches `tree` leaf for leaf. On either side, `None` may stand for a whole subtree."""
@@ -108,8 +118,7 @@ class View:
 
     def replace(self, values: Mapping[int, Any]) -> PyTree:
         """The tree in its own containers, with some leaves changed."""
-        changed = {self._positions[i]: value for i, value in values.items()}
-        return self._layout.build(dict(enumerate(self._layout.leaves)) | changed)
+        return self._layout.replace({self._positions[i]: value for i, value in values.items()})
 
 
 def _prefixes(path: Path) -> list[Path]:

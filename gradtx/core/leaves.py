@@ -8,8 +8,6 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from gradtx.core.quantized import CODES, is_quantized
-from gradtx.core.scope import Scope
 from gradtx.numerics import working_dtype
 
 
@@ -65,18 +63,3 @@ def misfit(change: Any, param: Any, per_example: bool = False) -> str | None:
     if is_float0(change) and is_float(param):
         return f"is float0, as for an integer, but the parameter is {kind}."
     return None
-
-
-def check_stored(stored: Any, gradient: Any, index: int, scope: Scope) -> Any:
-    """Returns a leaf's array from the state, if it has the shape that the gradient calls for."""
-    shape = getattr(stored[CODES] if is_quantized(stored) else stored, "shape", None)
-    if shape == gradient.shape:
-        return stored
-    where = scope.layout.describe(index)
-    if stored is None:
-        raise scope.error(
-            f"{where} has a gradient but no state. At init it was absent, masked or no float."
-        )
-    raise scope.error(
-        f"{where} needs a state of shape {gradient.shape}, but its state has shape {shape}."
-    )

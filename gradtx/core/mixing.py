@@ -15,7 +15,7 @@ _ELEMENTWISE_NAMES = """
 abs acos acosh add and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil
 clamp complex conj convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor
 fma ge gt imag integer_pow is_finite le log log1p log2 logistic lt max min mul ne neg nextafter not
-optimization_barrier or pow pvary real reduce_precision rem reshard round rsqrt select_n
+optimization_barrier or pow pvary real reduce_precision rem reread reshard round rsqrt select_n
 sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
 stage stop_gradient sub tan tanh xor"""
 _ELEMENTWISE = frozenset(_ELEMENTWISE_NAMES.split())

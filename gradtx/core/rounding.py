@@ -5,7 +5,6 @@ the move that takes the parameter to the rounded sum. This is Kahan summation wi
 in the place of the error, which lets it work when `update` is called without the params.
 """
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,9 +14,9 @@ import numpy as np
 from jax import Array
 
 from gradtx.core.layout import View
-from gradtx.core.leaves import check_stored
 from gradtx.core.scope import Leaves, Scope
 from gradtx.numerics import is_narrow, reread, round_to, sharded_like, straight_through, widen
+from gradtx.numerics.batches import call_each
 from gradtx.tree import PyTree
 
 
@@ -54,22 +53,21 @@ class Unrounded:
 
     def add(self, steps: Leaves, params: Leaves | None) -> tuple[Leaves, PyTree]:
         """The updates of the 16-bit leaves among `steps`, and the new trees."""
-        updates, trees = {}, {}
+        updates, trees, rows = {}, {}, self._scope.rows
         for name, view in self._views.items():
-            sums = {}
+            calls: dict[np.dtype, dict[int, Any]] = {}
             for i, step in steps.items():
                 if view[i] is not None:
-                    rows = self._scope.rows.get(i)
-                    stored = check_stored(view[i], step if rows is None else rows, i, self._scope)
-                    param = None if params is None else params[i]
-                    dtype = jnp.dtype(name) if param is None else param.dtype
-                    taken = (
-                        (stored, param)
-                        if rows is None
-                        else jax.tree.map(rows.take, (stored, param))
-                    )
-                    updates[i], total = _add(step, *taken, dtype)
-                    sums[i] = total if rows is None else rows.put(stored, total)
+                    stored = self._scope.check_stored(view[i], rows.get(i, step), i)
+                    held = stored, None if params is None else params[i]
+                    held = jax.tree.map(rows[i].take, held) if i in rows else held
+                    dtype = jnp.dtype(name) if params is None else params[i].dtype
+                    calls.setdefault(dtype, {})[i] = step, *held
+            sums = {}
+            for dtype, alike in calls.items():
+                for i, (move, total) in call_each(_add, alike, dtype=dtype).items():
+                    updates[i] = move
+                    sums[i] = rows[i].put(view[i], total) if i in rows else total
             trees[name] = view.replace(sums)
         return updates, trees or self._trees
 
@@ -81,7 +79,7 @@ def unrounded_value(stored: Array, param: Array) -> Array:
     return jnp.where(round_to(stored, param.dtype) == before, stored, before)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jax.jit(static_argnames="dtype")
 def _add(step: Array, stored: Array, param: Array | None, dtype: np.dtype) -> tuple[Array, Array]:
     before = round_to(stored, dtype) if param is None else param.astype(stored.dtype)
     step = sharded_like(step.astype(stored.dtype), stored)

@@ -21,6 +21,7 @@ from gradtx.core.slots import StoredSlot
 from gradtx.core.transformation import GradientTransformation
 from gradtx.numerics import cast, increment, widest_real_dtype
 from gradtx.numerics.reductions import is_converted
+from gradtx.numerics.staging import SMALL_LEAF
 
 
 class _Note(NamedTuple):
@@ -128,10 +129,11 @@ class Rule(GradientTransformation):
         rules = self._bind(params, scope)
         if not self.stateful:
             return None
-        slots = {
-            i: scope.on_leaf(i, one_leaf.start, rules[i], param, scope.bits)
-            for i, param in params.items()
-        }
+        if taken := self.slots().keys() & {field.name for field in dataclasses.fields(Leaf)}:
+            name = min(taken)
+            raise ValueError(f"{self.name}: leaf.{name} is taken, so rename the slot {name!r}.")
+        calls = {i: (rules[i], param) for i, param in params.items()}
+        slots = scope.on_leaves(one_leaf.start, calls, bits=scope.bits)
         own = {k: scope.layout.build({i: slots[i][k] for i in slots}) for k in self.slots()}
         if not self._defines("shared"):
             return own
@@ -150,20 +152,14 @@ class Rule(GradientTransformation):
         stored, shared = self._stored(node, scope)
         calls = dict(self._calls(grads, stored, shared, node, scope, check=True))
         new = {i: leaf for i, (_, _, leaf) in calls.items()}
-        turn = None
-        for i, (rule, g, old) in calls.items() if self.accumulates else ():
-            computed = g is not scope.given.get(i)
-            waits = self.costly or parts or computed or is_converted(g)
-            # A turn that differs between devices would make a replicated leaf differ too.
-            turn = turn if waits and not scope.shards.varying else None
-            slots, handed, turn = scope.on_leaf(
-                i, one_leaf.accumulate, rule, g, old, turn, computed
-            )
+        accumulated = self._accumulated(calls, scope) if self.accumulates else {}
+        for i, (slots, handed, _) in accumulated.items():
             note.handed[i] = note.handed.get(i, {}) | handed
-            new[i] = dataclasses.replace(old, slots=slots, others=old.others | handed)
+            new[i] = dataclasses.replace(new[i], slots=slots, others=new[i].others | handed)
         if shared and (calls or not self._defines("tally")):
             tallied = calls if self._defines("tally") else {}
-            terms = [scope.on_leaf(i, one_leaf.tally, *calls[i], new[i]) for i in tallied]
+            tallies = scope.on_leaves(one_leaf.tally, {i: (*calls[i], new[i]) for i in tallied})
+            terms = list(tallies.values())
             shared = self._concluded(terms, shared, note, widest_real_dtype(grads.values()), scope)
         steps = {i: leaf.step for i, leaf in new.items()}
         own = {k: x.written({i: new[i].slots[k] for i in new}, steps) for k, x in stored.items()}
@@ -172,8 +168,21 @@ class Rule(GradientTransformation):
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
         check = not (self.accumulates or self._defines("shared"))
         calls = self._calls(grads, *self._stored(node, scope), node, scope, check)
-        outputs = {i: scope.on_leaf(i, one_leaf.direction, *x, scope.final) for i, x in calls}
+        outputs = scope.on_leaves(one_leaf.direction, dict(calls), final=scope.final)
         return outputs | {i: scope.rows[i].masked(outputs[i]) for i in scope.rows if i in outputs}
+
+    def _accumulated(self, calls: dict[int, Any], scope: Scope) -> dict[int, Any]:
+        """Calls `accumulate`. Large leaves that may need temporaries take turns."""
+        results, turn = {}, None
+        for i, (rule, g, old) in calls.items():
+            unstored = is_converted(g) or g is not scope.given.get(i)
+            if g.size > SMALL_LEAF and (unstored or self.costly or self._inner):
+                # A turn that differs between devices would make a replicated leaf differ too.
+                turn = None if scope.shards.varying else turn
+                results[i] = scope.on_leaf(i, one_leaf.accumulate, rule, g, old, turn, unstored)
+                turn = results[i][2]
+        rest = {i: arguments for i, arguments in calls.items() if i not in results}
+        return results | scope.on_leaves(one_leaf.accumulate, rest)
 
     def _summary(self, grads: Leaves, scope: Scope) -> Any:
         if not self._defines("summarize"):

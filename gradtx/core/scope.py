@@ -1,8 +1,9 @@
 """What a link may know about the call that it is part of."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import jax
@@ -15,9 +16,11 @@ from gradtx.core.labels import Labels
 from gradtx.core.layout import Layout, View
 from gradtx.core.mixing import mixes
 from gradtx.core.parts import Shards
+from gradtx.core.quantized import CODES, is_quantized
 from gradtx.core.vectors import Spread, pick
 from gradtx.numerics import increment, sharded_like, widen
-from gradtx.numerics.shards import spanning
+from gradtx.numerics.batches import call_each
+from gradtx.numerics.shards import Span, spanning
 from gradtx.tree.sparse import Entries
 
 Leaves = dict[int, Array]
@@ -53,6 +56,12 @@ class Scope:
     """How many bits rules store each element of a large slot in, if fewer than its type has."""
     _labels: dict[Labels, dict[int, Hashable]] = dataclasses.field(default_factory=dict)
 
+    @classmethod
+    def of_params(cls, name: str, layout: Layout) -> Self:
+        """All of a tree's floats, before the first step."""
+        floats = layout.floats
+        return cls(name, layout, frozenset(floats), floats, jnp.zeros((), jnp.int32))
+
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
@@ -68,6 +77,33 @@ class Scope:
     def stored(self, tree: Any) -> View:
         """A params-shaped tree from the state, by position."""
         return self.layout.view(tree, f"{self.name}: the state")
+
+    def check_stored(self, stored: Any, gradient: Any, index: int) -> Any:
+        """A leaf's array from the state, if it has the shape that the gradient calls for."""
+        shape = getattr(stored[CODES] if is_quantized(stored) else stored, "shape", None)
+        if shape == gradient.shape:
+            return stored
+        where = self.layout.describe(index)
+        if stored is None:
+            raise self.error(
+                f"{where} has a gradient but no state. At init it was absent, masked or no float."
+            )
+        raise self.error(
+            f"{where} needs a state of shape {gradient.shape}, but its state has shape {shape}."
+        )
+
+    @contextlib.contextmanager
+    def blaming_absent(self, user: str, grads: Leaves) -> Iterator[None]:
+        """Adds to an error that a leaf is missing from `grads`, which is a likely cause."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            if absent := [i for i in range(len(self.layout.leaves)) if i not in grads]:
+                error.add_note(
+                    f"{self.name}: {user} was given None for {self.layout.describe(absent[0])}, "
+                    "which is frozen, masked or without a gradient. Not every link can take that."
+                )
+            raise
 
     def require_params(self, user: str) -> Leaves:
         if self.params is None:
@@ -92,9 +128,9 @@ class Scope:
 
     def params_with(self, changed: Leaves) -> Any:
         """All the params as the user gave them, with new values for some."""
-        given = dict(enumerate(self.layout.leaves))
+        given = self.layout.leaves
         new = {i: sharded_like(x.astype(given[i].dtype), given[i]) for i, x in changed.items()}
-        return self.layout.build(given | new)
+        return self.layout.replace(new)
 
     def leaves(self, tree: Any, positions: Iterable[int], what: str) -> Leaves:
         """Some leaves of a params-shaped tree from a user's function, unless they are `None`."""
@@ -105,6 +141,17 @@ class Scope:
         """`function(*args)`, with reductions that span the shards of this leaf."""
         with spanning(self.shards.span([index])):
             return function(*args)
+
+    def on_leaves(self, jitted: Any, calls: Mapping[int, Any], **static: Any) -> dict[int, Any]:
+        """`on_leaf` for each leaf's tuple of arguments."""
+        by_span: dict[Span, dict[int, Any]] = {}
+        for i, arguments in calls.items():
+            by_span.setdefault(self.shards.span([i]), {})[i] = arguments
+        results: dict[int, Any] = {}
+        for span, alike in by_span.items():
+            with spanning(span):
+                results |= call_each(jitted, alike, **static)
+        return {i: results[i] for i in calls}
 
     def on_whole_leaves(
         self, user: str, function: Callable[..., Any], *trees: Mapping[int, Any]

@@ -8,7 +8,6 @@ from jax import Array
 from gradtx.core import quantized
 from gradtx.core.layout import View
 from gradtx.core.leaf import Slot
-from gradtx.core.leaves import check_stored
 from gradtx.core.parts import NeedsDense
 from gradtx.core.quantized import CODES, is_quantized
 from gradtx.core.scope import Scope
@@ -27,7 +26,7 @@ class StoredSlot:
         if wanted is None:
             return None
         rows = None if self._slot.like else self._scope.rows.get(i)
-        stored: Any = check_stored(self._view[i], wanted if rows is None else rows, i, self._scope)
+        stored: Any = self._scope.check_stored(self._view[i], wanted if rows is None else rows, i)
         self._check_bits(i, stored)
         if not is_quantized(stored) and jnp.iscomplexobj(stored) and not jnp.iscomplexobj(wanted):
             leaf = self._scope.layout.describe(i)

@@ -147,16 +147,8 @@ class Foreign(GradientTransformation):
         def update(grads: PyTree, params: PyTree) -> Any:
             return self.update_fn(grads, state, params, **extra)
 
-        try:
+        with scope.blaming_absent(self.name, grads):
             updates, state = scope.on_trees(self.name, update, grads)
-        except (TypeError, ValueError) as error:
-            if absent := [i for i in range(len(scope.layout.leaves)) if i not in grads]:
-                leaf = scope.layout.describe(absent[0])
-                error.add_note(
-                    f"{scope.name}: {self.name} was given None for {leaf}, "
-                    "which is frozen, masked or without a gradient. Not every link can take that."
-                )
-            raise
         result = scope.leaves(updates, grads, f"the update from {self.name}")
         return Node(None if node.own is None else state, note=result)
 
@@ -183,7 +175,8 @@ def as_transformation(tx: Any) -> GradientTransformation:
     """Takes any `(init, update)` pair, or any object with those two methods."""
     if isinstance(tx, GradientTransformation):
         return tx
-    pair = (tx.init, tx.update) if hasattr(tx, "init") and hasattr(tx, "update") else tx
+    has_methods = hasattr(tx, "init") and hasattr(tx, "update") and not isinstance(tx, type)
+    pair = (tx.init, tx.update) if has_methods else tx
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(callable, pair))):
         advice = " Did you forget to call it?" if callable(tx) else ""
         raise ValueError(f"must be a transformation or an (init, update) pair, got {tx!r}.{advice}")

@@ -12,7 +12,6 @@ from jax import Array
 from gradtx.core.convert import placed_like
 from gradtx.core.hyper import Schedule, hyper_fields, is_setting
 from gradtx.core.layout import Layout, Path
-from gradtx.core.leaves import is_float
 from gradtx.core.link import Link, Node
 from gradtx.core.reach import reach, unread
 from gradtx.core.scope import Leaves, Scope
@@ -91,9 +90,7 @@ class Target:
             params, self.slow_params = params.fast, params.slow
         self._stored = tx.init(params)
         self._fresh = plain(self._stored)
-        layout = Layout(jax.tree.map(_as_array, params))
-        floats = {i: leaf for i, leaf in enumerate(layout.leaves) if is_float(leaf)}
-        self.scope = Scope(caller, layout, frozenset(floats), floats, self._fresh.count)
+        self.scope = Scope.of_params(caller, Layout(jax.tree.map(_as_array, params)))
         trained = self.scope.only(self.scope.members - unread(reach(tx, self.scope)))
         self.root = _open(tx, unpack(tx, self._fresh.links), trained)
 

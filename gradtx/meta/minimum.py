@@ -117,7 +117,7 @@ def at_minimum(loss: Callable[[PyTree], Array], params: PyTree, **options: Any) 
     floats = {i: strongly_typed(x) for i, x in enumerate(layout.leaves) if is_trainable(x)}
 
     def whole(leaves: Arrays) -> PyTree:
-        return layout.build(dict(enumerate(layout.leaves)) | dict(zip(floats, leaves, strict=True)))
+        return layout.replace(dict(zip(floats, leaves, strict=True)))
 
     def checked_loss(leaves: Arrays) -> Array:
         return as_loss(loss(whole(leaves)), "at_minimum: loss")

@@ -54,7 +54,7 @@ class Problem:
 
         given = Layout(self.params)
         floats = {i: strongly_typed(x) for i, x in enumerate(given.leaves) if is_trainable(x)}
-        self.layout = Layout(given.build(dict(enumerate(given.leaves)) | floats))
+        self.layout = Layout(given.replace(floats))
         self.tx = jax.tree.map(on_mesh, self.tx)
         optimizer = InnerOptimizer(self.tx, self.name)
         self.links = optimizer.reach(self.layout.tree, floats)
@@ -72,7 +72,7 @@ class Problem:
     def whole(self, moving: Arrays) -> PyTree:
         """The params, from the leaves that move."""
         changed = dict(zip(self.moving, moving, strict=True))
-        return self.layout.build(dict(enumerate(self.layout.leaves)) | changed)
+        return self.layout.replace(changed)
 
     def per_device(self, x: Array) -> Array:
         """x, free to differ between the devices of a `shard_map` that have runs of their own."""

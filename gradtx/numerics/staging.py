@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from gradtx.numerics.shards import may_be_split
 
@@ -28,18 +30,26 @@ def _straight_through_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...
     return lax.stop_gradient(value) + nothing, tangents[1]
 
 
-@jax.custom_jvp
-def reread(x: Array) -> Array:
-    """x, as a value that XLA cannot match with earlier work.
+def reread(x: Any) -> Any:
+    """x, as a value that XLA for CPUs cannot match with earlier work.
 
-    XLA stores a subexpression that two kernels share in a buffer of its own. Whatever is computed
-    from `reread(x)` is computed afresh, inside the kernel that needs it.
+    That compiler stores a subexpression that two kernels share in a buffer of its own. Whatever is
+    computed from `reread(x)` is computed afresh, inside the kernel that needs it. On other devices
+    this does nothing: there one kernel can write several arrays, and a barrier would split it.
     """
-    return lax.optimization_barrier(x)
+    return jax.tree.map(_reread_p.bind, x)
 
 
+# `lax.platform_dependent` would do, but takes JAX 0.10 two conditionals for each array.
+_reread_p = Primitive("reread")
+_reread_p.def_impl(jnp.asarray)
+_reread_p.def_abstract_eval(lambda x: x)
+batching.defvectorized(_reread_p)
+mlir.register_lowering(_reread_p, lambda _, x: [x])
+mlir.register_lowering(_reread_p, mlir.lower_fun(lax.optimization_barrier, False), platform="cpu")
 # A differentiated step keeps its intermediates anyway, and gains from sharing them.
-reread.defjvp(lambda primals, tangents: (primals[0], tangents[0]))
+ad.primitive_jvps[_reread_p] = lambda primals, tangents: (primals[0], tangents[0])
+ad.primitive_transposes[_reread_p] = lambda cotangent, _: [cotangent]
 
 
 def refuse_derivatives(x: Any, reason: str) -> Any:

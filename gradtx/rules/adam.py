@@ -47,10 +47,10 @@ class scale_by_adam(_TwoMoments):
     nesterov: bool = static(False)
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return self.divide(self.mean(g, leaf), self.b2.debias(leaf.nu))
-
-    def mean(self, g: Array, leaf: Leaf) -> Array:
-        return self.b1.look_ahead(leaf.mu, g) if self.nesterov else self.b1.debias(leaf.mu)
+        nu = self.b2.debias(leaf.nu)
+        if self.nesterov:
+            return self.divide(self.b1.look_ahead(leaf.mu, g), nu)
+        return self.b1.debias(self.divide(leaf.mu, nu))
 
 
 class scale_by_amsgrad(_TwoMoments):
@@ -98,7 +98,8 @@ class scale_by_radam(scale_by_adam):
         length, longest = jnp.where(ready, length, 5), jnp.where(ready, longest, 5)
         shares = safe_divide(length - 4, longest - 4) * (length - 2) / (longest - 2)
         damped = safe_sqrt(shares * longest / length) * super().direction(g, leaf)
-        return jnp.where(ready, damped, self.mean(g, leaf))
+        mean = self.b1.look_ahead(leaf.mu, g) if self.nesterov else self.b1.debias(leaf.mu)
+        return jnp.where(ready, damped, mean)
 
 
 def _average_length(decay: Decay, t: Array) -> Array:

@@ -51,7 +51,7 @@ class clip_by_global_norm(Rule):
         norm, scale = leaf.summary
         # Written so that a NaN norm counts as over the limit, and shows in every leaf.
         over = ~(norm < self.max_norm * scale) & (self.max_norm < jnp.inf)
-        return (g * jnp.where(over, scale, 1)) * shrinkage(norm, self.max_norm, over)
+        return shrinkage(norm, self.max_norm, over) * (jnp.where(over, scale, 1) * g)
 
 
 class clip_by_block_rms(Rule):

@@ -6,7 +6,6 @@ import jax
 
 from gradtx.core.constants import hide_constants, show_constants
 from gradtx.core.layout import Layout
-from gradtx.core.leaves import is_float
 from gradtx.core.scope import Scope
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.summaries.storage import bytes_by_leaf, size_in_bytes
@@ -43,8 +42,7 @@ def summary(tx: Any, params: PyTree) -> Summary:
 def _rows(tx: GradientTransformation, params: PyTree) -> list[Row]:
     state = tx.init(params)
     layout = Layout(params.fast if tx._is_paired(params) else params)
-    floats = {i: leaf for i, leaf in enumerate(layout.leaves) if is_float(leaf)}
-    treated = treatments(tx, Scope(tx.name, layout, frozenset(floats), floats, state.count))
+    treated = treatments(tx, Scope.of_params(tx.name, layout))
     sizes, rows = bytes_by_leaf(state, layout), []
     for i, leaf in enumerate(layout.leaves):
         if isinstance(leaf, jax.Array):

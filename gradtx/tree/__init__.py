@@ -1,5 +1,8 @@
 """Arithmetic and reductions on pytrees, under the names of `optax.tree`."""
 
+from typing import TYPE_CHECKING
+
+from gradtx.optax_names import explain_absent_names
 from gradtx.tree.arithmetic import (
     add,
     add_scale,
@@ -37,6 +40,9 @@ from gradtx.tree.reductions import all_finite, global_norm, vdot
 from gradtx.tree.reductions import flatten as flatten
 from gradtx.tree.reductions import scaled_norm as scaled_norm
 from gradtx.tree.search import get
+
+if not TYPE_CHECKING:
+    __getattr__ = explain_absent_names(__name__)
 
 __all__ = [
     "add",

@@ -1,6 +1,5 @@
 """Reductions over all the leaves of a pytree, taken in at least 32 bits."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +11,6 @@ import numpy as np
 from jax import Array, lax
 
 from gradtx.numerics import (
-    MAX_COUNT,
     abs_sq,
     cast,
     computed_if,
@@ -36,7 +34,7 @@ from gradtx.numerics.shards import (
     varying_along,
 )
 from gradtx.numerics.staging import SMALL_LEAF
-from gradtx.tree.sparse import Entries, SparseRows, densified, is_sparse
+from gradtx.tree.sparse import Entries, densified, is_sparse
 
 PyTree = Any
 
@@ -99,9 +97,11 @@ def add_leaves(terms: Sequence[Array], axes: Sequence[Axes]) -> Array:
 
 
 def _nonzeros(sparse: Any) -> Array:
-    if isinstance(sparse, SparseRows) and sparse.shape is None:
-        row = jnp.shape(sparse.values)[jnp.ndim(jnp.asarray(sparse.rows)) :]
-        sparse = dataclasses.replace(sparse, shape=(MAX_COUNT, *row))
+    if sparse.shape is None:
+        raise ValueError(
+            "The norm of a SparseRows needs its shape, which tells padding from rows. "
+            "Write SparseRows(rows, values, table.shape)."
+        )
     return Entries.merged(sparse)[1]
 
 

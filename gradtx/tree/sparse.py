@@ -141,9 +141,8 @@ def _as_float(values: Any) -> Array:
 
 
 def _inside(indices: Array, shape: tuple[int, ...]) -> Array:
-    return ((indices >= 0) & (indices < np.array([shape[: indices.shape[1]]], indices.dtype))).all(
-        1
-    )
+    ends = np.array([shape[: indices.shape[1]]], indices.dtype)
+    return ((indices >= 0) & (indices < ends)).all(1)
 
 
 def _sharding(table: Array, spec: tuple[Any, ...]) -> Any:

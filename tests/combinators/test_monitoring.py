@@ -42,6 +42,15 @@ def test_a_leaf_without_a_gradient_keeps_its_last_measurement(wrap):
     assert jax.tree.structure(state) == jax.tree.structure(tx.init(PARAMS))
 
 
+def test_so_does_the_info_of_a_skip_function():
+    def never(grads, *_):
+        return jnp.asarray(False), sizes(grads)
+
+    tx = gradtx.MultiSteps(gradtx.sgd(0.1), 2, should_skip_update_fn=never)
+    _, state = train(gradtx.apply_if_finite(tx, 1), PARAMS, GRADIENTS)
+    assert_close(state.skip_state, {"a": 3.0, "b": 4.0})
+
+
 @pytest.mark.parametrize("join", [list, jnp.stack])
 def test_a_measure_whose_places_would_shift_is_refused(join):
     tx = gradtx.MultiSteps(gradtx.monitor({"row": lambda g: join(jax.tree.leaves(g))}), 1)

@@ -194,3 +194,9 @@ def test_entries_are_found_inside_other_states():
     with pytest.raises(KeyError, match="several places"):
         gradtx.tree.get(state, "count")
     assert gradtx.value_and_grad_from_state(jnp.sum)(jnp.ones(2), state=state)[0] == 2
+
+
+def test_flatten_names_the_leaf_without_a_gradient():
+    tx, params = gradtx.flatten(gradtx.adam(0.1)), {"a": jnp.ones(2), "b": jnp.ones(3)}
+    with pytest.raises(ValueError, match=r"flatten was given None for params\['b'\]"):
+        tx.update(params | {"b": None}, tx.init(params), params)

@@ -93,3 +93,12 @@ def test_a_pair_of_functions_is_a_transformation():
     tx = gradtx.GradientTransformation(lambda params: jnp.zeros(()), update)
     assert_close(outputs(tx, [1.0, 1.0]), [1.0, 2.0])
     assert tx == gradtx.GradientTransformation(init=tx.init_fn, update=update)
+
+
+def test_a_slot_cannot_take_a_name_that_the_leaf_has():
+    class clock(gradtx.Rule):
+        def slots(self):
+            return {"time": gradtx.Slot()}
+
+    with pytest.raises(ValueError, match="rename the slot 'time'"):
+        clock().init(0.0)

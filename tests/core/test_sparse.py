@@ -61,9 +61,13 @@ def test_repeats_add_up_padding_is_dropped_and_other_rows_stay(rows):
 
     assert_close(ours, jax.tree.map(expected, theirs, (params, state)), atol=1e-6)
     assert_close(
-        gradtx.global_norm(SparseRows(rows[:3] % 6, values[:3])),
-        np.linalg.norm(dense(SparseRows(rows[:3] % 6, values[:3]))),
+        gradtx.global_norm(SparseRows(rows, values, TABLE.shape)), np.linalg.norm(whole), atol=1e-6
     )
+
+
+def test_a_norm_asks_for_the_shape_that_tells_padding_from_rows():
+    with pytest.raises(ValueError, match="SparseRows needs its shape"):
+        gradtx.global_norm(SparseRows(jnp.array([-1, 5, 6]), jnp.ones(3)))
 
 
 @every_transformation
