@@ -75,7 +75,8 @@ def after(x: Array, *others: Array) -> Array:
 def false_after(x: Array) -> Array:
     """False, which XLA cannot know before it has x. A large x is not read in full for that."""
     x = x.ravel()[0] if x.size > SMALL_LEAF and not may_be_split(x) else x
-    return (x.real < 0) & (x.real > 0)
+    # Not a comparison with 0, which XLA can answer for a square or a maximum.
+    return (x.real < 1) & (x.real > 2)
 
 
 @jax.custom_batching.custom_vmap

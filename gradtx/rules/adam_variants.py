@@ -58,7 +58,9 @@ class scale_by_belief(Rule):
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         mu = self.b1.average(leaf.mu, g)
-        return {"mu": mu, "nu": self.b2.average(leaf.nu, abs_sq(g - mu)) + self.eps_root}
+        # With eps_root added last, XLA would compute nu again for the update, from a copy.
+        gain = self.b2.rate * abs_sq(g - mu) + self.eps_root
+        return {"mu": mu, "nu": self.b2.value * leaf.nu + gain}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         mu = self.b1.look_ahead(leaf.mu, g) if self.nesterov else self.b1.debias(leaf.mu)

@@ -101,7 +101,8 @@ class scale_by_adadelta(Rule):
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         e_g = self.rho.average(leaf.e_g, abs_sq(g))
-        step_sq = safe_divide(abs_sq(g), e_g + self.eps) * (leaf.e_x + self.eps)
+        # |g|² in another form, or XLA would store a complex leaf's to share it.
+        step_sq = safe_divide((g * g.conj()).real, e_g + self.eps) * (leaf.e_x + self.eps)
         return {"e_g": e_g, "e_x": self.rho.average(leaf.e_x, step_sq)}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:

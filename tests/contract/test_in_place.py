@@ -16,7 +16,7 @@ NEED_TEMPORARIES = [
     *("add_noise", "differentially_private_aggregate", "flatten"),
     *("scale_by_galore", "scale_by_muon", "scale_by_shampoo", "scale_by_soap", "scale_by_lbfgs"),
     *("scale_by_backtracking_linesearch", "scale_by_zoom_linesearch", "sam"),
-    *("scale_by_optimistic_gradient", "scale_by_rprop", "scale_by_belief", "dadapt_step"),
+    *("scale_by_optimistic_gradient", "scale_by_rprop", "dadapt_step"),
     *("scale_by_sm3", "hutchinson_estimator_diag_hessian"),
     *("graft", "lookahead", "mechanize"),
     "polyak_sgd",
@@ -44,10 +44,9 @@ def test_float32(name):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_bfloat16(name):
-    # Adafactor's three links each fold a leaf in float32, and may do so at the same time.
-    assert share_of_temporaries(CASES[name], jnp.bfloat16) < (0.4 if name == "Adafactor" else 0.25)
+    assert share_of_temporaries(CASES[name], jnp.bfloat16) < 0.25
 
 
-@pytest.mark.parametrize("name", ["clip + AdamW", "AdamW if finite", "LAMB"])
+@pytest.mark.parametrize("name", RECIPES)
 def test_complex(name):
     assert share_of_temporaries(CASES[name], jnp.complex64) < 0.25
