@@ -23,18 +23,19 @@ def _begin(lib, shapes):
     return run, tracing, tracing + seconds(run)
 
 
-def _idle(params, state, grads):
-    return params, state
+def _idle(shapes):
+    """A run whose step only hands its arrays back."""
+    params, grads = random_tree(shapes, 0), random_tree(shapes, 1)
+    step = jax.jit(lambda p, state, _: (p, state), donate_argnums=(0, 1), keep_unused=True)
+    return Run(step, params, clipped(gradtx).init(params), grads)
 
 
 def run(tree, rounds):
     shapes = TREES[tree]
     starts = [[_begin(lib, shapes) for lib in (gradtx, optax)] for _ in range(min(rounds, 3))]
     runs = {"gradtx": starts[-1][0][0], "optax": starts[-1][1][0]}
+    ms = race(runs | {"idle": _idle(shapes)}, rounds)
     params, grads = random_tree(shapes, 0), random_tree(shapes, 1)
-    idle = jax.jit(_idle, donate_argnums=(0, 1), keep_unused=True)
-    ms = race(runs | {"idle": Run(idle, params, clipped(gradtx).init(params), grads)}, rounds)
-    params = random_tree(shapes, 0)
     eager = {
         lib.__name__: Run(
             step_function(lib, clipped(lib)), params, clipped(lib).init(params), grads
@@ -56,7 +57,7 @@ def run(tree, rounds):
 def run_growth(rounds):
     table = Table(
         "clip + AdamW on growing trees",
-        *("Leaves", "Parameters", "gradtx ms", "optax ms", "optax ÷ gradtx"),
+        *("Leaves", "Parameters", "gradtx ms", "optax ms", "idle ms", "optax ÷ gradtx"),
         *("gradtx first call s", "optax first call s", "gradtx temporaries MB"),
     )
     trees = [[(10, 10)] * leaves for leaves in (10, 100, 1000)]
@@ -65,7 +66,7 @@ def run_growth(rounds):
         (ours, _, our_first), (theirs, _, their_first) = (
             _begin(lib, shapes) for lib in (gradtx, optax)
         )
-        ms = race({"gradtx": ours, "optax": theirs}, rounds, 2)
+        ms = race({"gradtx": ours, "optax": theirs, "idle": _idle(shapes)}, rounds, 2)
         memory = ours.step.lower(ours.params, ours.state, ours.batch).compile().memory_analysis()
         table.row(
             f"{len(shapes):,}",
