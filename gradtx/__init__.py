@@ -39,7 +39,8 @@ from gradtx.combinators.sophia import hutchinson_estimator_diag_hessian
 from gradtx.combinators.zoom import scale_by_zoom_linesearch
 from gradtx.core.apply import apply_updates
 from gradtx.core.convert import convert_state
-from gradtx.core.hyper import Decay, Hyper, Schedule, decay_rate, hyper, number
+from gradtx.core.fields import decay_rate, hyper, number
+from gradtx.core.hyper import Decay, Hyper, Schedule
 from gradtx.core.labels import by_path
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.matrices import DimensionNumbers

@@ -12,7 +12,8 @@ from jax.typing import DTypeLike
 
 from gradtx.combinators.gate import advance_if, emit_if, zero_unless
 from gradtx.combinators.records import in_stored_form
-from gradtx.core.hyper import Hyper, hyper
+from gradtx.core.fields import hyper
+from gradtx.core.hyper import Hyper
 from gradtx.core.leaves import as_dtype, fill_like, storage_dtype
 from gradtx.core.link import Node
 from gradtx.core.module import data, static

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.hyper import Hyper, Schedule, hyper, is_setting, value_at
+from gradtx.core.fields import hyper
+from gradtx.core.hyper import Hyper, Schedule, is_setting, value_at
 from gradtx.core.layout import Layout
 from gradtx.core.leaves import fill_like
 from gradtx.core.link import Node, Role

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx.combinators.linesearch import Line, LineSearch, excess
-from gradtx.core.hyper import Hyper, hyper, whole
+from gradtx.core.fields import hyper, whole
+from gradtx.core.hyper import Hyper
 from gradtx.core.module import static
 from gradtx.numerics import safe_power, straight_through
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.hyper import Hyper, hyper, whole
+from gradtx.core.fields import hyper, whole
+from gradtx.core.hyper import Hyper
 from gradtx.core.leaves import fill_like
 from gradtx.core.link import Node
 from gradtx.core.matrices import DimensionNumbers, as_matrix_axes

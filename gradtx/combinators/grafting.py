@@ -5,18 +5,13 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.hyper import Hyper, hyper
+from gradtx.core.fields import hyper
+from gradtx.core.hyper import Hyper
 from gradtx.core.leaf import Leaf
 from gradtx.core.module import FieldError, data, static
 from gradtx.core.rule import Rule
 from gradtx.core.transformation import GradientTransformation, as_transformation
-from gradtx.numerics import (
-    norm,
-    safe_divide,
-    sign,
-    total,
-    whole_size,
-)
+from gradtx.numerics import norm, safe_divide, sign, total, whole_size
 
 
 class graft(Rule):

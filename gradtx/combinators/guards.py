@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from gradtx.combinators.gate import advance_if, emit_if
-from gradtx.core.hyper import Hyper, hyper
+from gradtx.core.fields import hyper
+from gradtx.core.hyper import Hyper
 from gradtx.core.link import Node
 from gradtx.core.module import data
 from gradtx.core.scope import Leaves, Scope

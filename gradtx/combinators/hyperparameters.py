@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from gradtx.combinators.chain import Chain
-from gradtx.core.hyper import Hyper, hyper_fields
+from gradtx.core.fields import hyper_fields
+from gradtx.core.hyper import Hyper
 from gradtx.core.layout import Path
 from gradtx.core.link import Link
 from gradtx.core.module import FieldError

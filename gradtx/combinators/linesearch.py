@@ -10,19 +10,14 @@ from jax import Array, lax
 
 from gradtx import tree as trees
 from gradtx.combinators.gate import zero_unless
-from gradtx.core.hyper import hyper_fields
+from gradtx.core.fields import hyper_fields
 from gradtx.core.layout import Layout
 from gradtx.core.leaves import fill_like
 from gradtx.core.link import Node
 from gradtx.core.scope import Leaves, Scope
 from gradtx.core.state import State, find
 from gradtx.core.transformation import GradientTransformation
-from gradtx.numerics import (
-    cast,
-    sharded_like,
-    widen,
-    widest_real_dtype,
-)
+from gradtx.numerics import cast, sharded_like, widen, widest_real_dtype
 from gradtx.tree import PyTree, vdot
 
 _ARGUMENTS = "value", "grad", "value_fn"

@@ -7,7 +7,8 @@ from jax import Array
 
 from gradtx.combinators.counts import as_counted
 from gradtx.combinators.gate import restart_if
-from gradtx.core.hyper import Hyper, hyper, whole
+from gradtx.core.fields import hyper, whole
+from gradtx.core.hyper import Hyper
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.link import Node
 from gradtx.core.module import data, static

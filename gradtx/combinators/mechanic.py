@@ -7,17 +7,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradtx.core.hyper import Hyper, hyper, whole
+from gradtx.core.fields import hyper, whole
+from gradtx.core.hyper import Hyper
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.link import Role
 from gradtx.core.module import data
 from gradtx.core.rule import Rule
 from gradtx.core.transformation import GradientTransformation, as_transformation
-from gradtx.numerics import (
-    normalize,
-    safe_divide,
-    safe_sqrt,
-)
+from gradtx.numerics import normalize, safe_divide, safe_sqrt
 from gradtx.tree import vdot
 
 

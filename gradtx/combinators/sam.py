@@ -8,7 +8,7 @@ from jax import lax
 
 from gradtx.combinators.counts import as_counted
 from gradtx.combinators.gate import advance_if, emit_if, restart_if
-from gradtx.core.hyper import whole
+from gradtx.core.fields import whole
 from gradtx.core.leaves import fill_like
 from gradtx.core.link import Node
 from gradtx.core.module import data, static

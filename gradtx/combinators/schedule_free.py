@@ -6,12 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from gradtx.core.hyper import (
-    Hyper,
-    Schedule,
-    hyper,
-    map_settings,
-)
+from gradtx.core.fields import hyper
+from gradtx.core.hyper import Hyper, Schedule, map_settings
 from gradtx.core.layout import Layout
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.leaves import as_dtype
@@ -20,12 +16,7 @@ from gradtx.core.module import data, static
 from gradtx.core.rule import Rule
 from gradtx.core.state import State, find
 from gradtx.core.transformation import GradientTransformation, as_transformation
-from gradtx.numerics import (
-    increment,
-    safe_divide,
-    safe_power,
-    sharded_like,
-)
+from gradtx.numerics import increment, safe_divide, safe_power, sharded_like
 from gradtx.tree import PyTree
 
 

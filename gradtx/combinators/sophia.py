@@ -11,7 +11,8 @@ from gradtx import tree as trees
 from gradtx.combinators.counts import as_counted
 from gradtx.combinators.gate import zero_unless
 from gradtx.core import random
-from gradtx.core.hyper import Hyper, decay_rate, hyper, whole
+from gradtx.core.fields import decay_rate, hyper, whole
+from gradtx.core.hyper import Hyper
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.leaves import as_dtype
 from gradtx.core.link import Node

@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from gradtx import tree as trees
 from gradtx.combinators.linesearch import Line, LineSearch, excess
-from gradtx.core.hyper import Hyper, choice, hyper, whole
+from gradtx.core.fields import choice, hyper, whole
+from gradtx.core.hyper import Hyper
 from gradtx.core.module import static
 from gradtx.core.scope import Leaves
 from gradtx.numerics import refuse_derivatives

@@ -24,7 +24,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     return treedef.unflatten(leaves)
 
 
-@jax.jit(inline=True)
+@jax.jit
 def _changed_leaves(params: PyTree, updates: PyTree) -> Leaves:
     params, updates = show_constants((params, updates))
     layout = Layout(params, is_leaf=lambda _: False)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from gradtx.core import quantized
-from gradtx.core.hyper import hyper_fields
+from gradtx.core.fields import hyper_fields
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.leaves import fill_like, is_float, storage_dtype
 from gradtx.core.mixing import mixes
@@ -29,7 +29,7 @@ from gradtx.numerics.shards import (
     varying,
     varying_along,
 )
-from gradtx.numerics.staging import SMALL_LEAF, false_after
+from gradtx.numerics.staging import false_after, is_large
 
 
 def in_precision(rule: Any, dtype: DTypeLike) -> Any:
@@ -149,7 +149,7 @@ def _accumulate(
     marks = [x for x in handed.values() if is_float(x) and (rule.costly or not x.shape)]
     if computed and not may_be_split(g):
         marks += [x for x in kept.values() if is_float(x) and x.ndim < g.ndim]
-    for x in (x.ravel()[0] for x in marks if g.size > SMALL_LEAF):
+    for x in (x.ravel()[0] for x in marks if is_large(g)):
         turn = false_after(x) | (False if turn is None else turn)
     return leaf.slots | kept, handed, turn
 

@@ -4,8 +4,10 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from gradtx.core.leaves import is_float0
 from gradtx.tree import PyTree
 
 _TRACEABLE = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, float, int, complex)
@@ -35,9 +37,12 @@ def hide_constants(tree: PyTree) -> PyTree:
 
 
 def show_constants(tree: PyTree) -> PyTree:
-    """The inverse of `hide_constants`."""
+    """The inverse of `hide_constants`. Numbers become arrays even if no `jit` came between."""
 
-    def is_hidden(x: Any) -> bool:
-        return isinstance(x, Constant)
+    def shown(x: Any) -> Any:
+        if isinstance(x, Constant):
+            return x.value
+        is_ready = isinstance(x, jax.Array | jax.core.Tracer) or is_float0(x)
+        return x if is_ready else jnp.asarray(x)
 
-    return jax.tree.map(lambda x: x.value if is_hidden(x) else x, tree, is_leaf=is_hidden)
+    return jax.tree.map(shown, tree, is_leaf=lambda x: isinstance(x, Constant))

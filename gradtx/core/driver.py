@@ -12,7 +12,6 @@ from jax import Array
 from gradtx.core.constants import show_constants
 from gradtx.core.gradients import Gradients
 from gradtx.core.layout import Layout
-from gradtx.core.leaves import is_float0
 from gradtx.core.link import Link, first_node
 from gradtx.core.parts import NeedsDense, Shards
 from gradtx.core.placement import Placement
@@ -29,7 +28,8 @@ from gradtx.tree import PyTree
 # A state that reads no parameter still belongs on their devices.
 @jax.jit(keep_unused=True)
 def init(tx: Link, params: PyTree) -> State:
-    layout = Layout(show_constants(params))
+    tx, params = show_constants((tx, params))
+    layout = Layout(params)
     for i, leaf in enumerate(layout.leaves):
         if hasattr(leaf, "shape") and not isinstance(leaf, jax.Array):
             raise TypeError(
@@ -46,10 +46,10 @@ def init(tx: Link, params: PyTree) -> State:
     return State(scope.count, pack(tx, placement.node(tx, node)), unrounded)
 
 
-def _update(
+def plain_update(
     tx: Link, grads: PyTree, state: State, params: PyTree, extra: Mapping[str, Any]
 ) -> tuple[PyTree, State]:
-    grads, params, extra = show_constants((grads, params, extra))
+    tx, grads, state, params, extra = show_constants((tx, grads, state, params, extra))
     _check_keywords(tx, extra)
     layout = Layout(grads if params is None else params)
     floats = None if params is None else layout.floats
@@ -99,13 +99,9 @@ def _step(tx: Link, gradients: Gradients, state: State, scope: Scope) -> tuple[P
     return gradients.as_given(placement.updates(updates) | frozen), new_state
 
 
-# Inlined, since a call with thousands of operands is slow to compile.
-update = jax.jit(_update, inline=True)
-
-
-def uncompiled_update(*args: Any) -> tuple[PyTree, State]:
-    """`update`, traced anew at each call."""
-    return _update(*jax.tree.map(lambda x: x if is_float0(x) else jnp.asarray(x), args))
+update = jax.jit(plain_update)
+inlined_update = jax.jit(plain_update, inline=True)
+"""For use inside a `jit`, which is slow to compile a call with thousands of operands."""
 
 
 def _in_working_type(g: Array, param_dtype: np.dtype) -> Array:

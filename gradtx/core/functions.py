@@ -10,7 +10,8 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradtx.core.hyper import FunctionSchedule, Hyper, Schedule, hyper_fields, map_settings
+from gradtx.core.fields import hyper_fields
+from gradtx.core.hyper import FunctionSchedule, Hyper, Schedule, map_settings
 from gradtx.core.link import Link, Node
 from gradtx.core.module import data
 

@@ -1,19 +1,15 @@
-"""Hyperparameters: how they are declared, checked and read at a given step."""
+"""Hyperparameters: the forms that they take, and their values at a given step."""
 
-import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from gradtx.core.labels import Labels
-from gradtx.core.module import Module, data, static
+from gradtx.core.module import Module, data
 from gradtx.numerics import total_weight
 
 Hyper = Any
@@ -68,7 +64,7 @@ class Decay(Module):
     def look_ahead(self, average: Array, new: Array) -> Array:
         """The debiased average as it would be after one more step on `new` (Dozat, 2016)."""
         next_weight = self.weight + self.rate * (1 - self.weight)
-        return self.average(average * (1 / next_weight), self.debias(new))
+        return self.average((1 / next_weight) * average, self.debias(new))
 
     def debias(self, average: Array) -> Array:
         """A moving average, corrected for having started at 0."""
@@ -103,129 +99,6 @@ def as_schedule(function: Callable[[Any], Any]) -> Schedule:
     if not callable(function):
         raise ValueError(f"must be a function of the step count, got {function!r}.")
     return function if isinstance(function, Schedule) else FunctionSchedule(function)
-
-
-def as_number(x: Any) -> Any:
-    """A float or an array of floats, so that `jax.grad` can take it."""
-    dtype = getattr(x, "dtype", np.dtype(type(x)) if isinstance(x, int | float) else None)
-    if dtype is None or not any(jnp.issubdtype(dtype, t) for t in (jnp.floating, jnp.integer)):
-        raise ValueError(f"must be a real number, got {x!r}.")
-    if np.ndim(x) == 0 and not isinstance(x, jax.core.Tracer):
-        # Flax NNX keeps an optimizer as a static attribute, where arrays are refused.
-        return float(x)
-    if not isinstance(x, jax.Array):
-        return np.array(x, float)
-    return x if jnp.issubdtype(dtype, jnp.floating) else x.astype(float)
-
-
-@dataclasses.dataclass(frozen=True)
-class Range:
-    """The values that a hyperparameter may take. Traced values are not checked."""
-
-    at_least: float = -math.inf
-    at_most: float = math.inf
-    below: float = math.inf
-    infinite: bool = False
-    whole: bool = False
-    hint: str = ""
-
-    def check(self, x: Any) -> None:
-        if isinstance(x, jax.core.Tracer):
-            return
-        values = np.asarray(x, float)
-        valid = (values >= self.at_least) & (values <= self.at_most)
-        if not self.infinite:
-            valid &= np.isfinite(values) & (values < self.below)
-        if self.whole:
-            valid &= values == np.floor(values)
-        if not valid.all():
-            raise ValueError(f"must be {self}, got {values[~valid][0]}. {self.hint}".strip())
-
-    def __str__(self) -> str:
-        bounds = {"at least": self.at_least, "at most": self.at_most, "below": self.below}
-        limits = " and ".join(f"{k} {v:g}" for k, v in bounds.items() if math.isfinite(v))
-        kind = "a whole number" if self.whole else "a number" if self.infinite else "finite"
-        return f"{kind}, {limits}" if limits else kind
-
-
-def hyper(default: Any = dataclasses.MISSING, optional: bool = False, **limits: Any) -> Any:
-    """Declares a hyperparameter. One whose default is `None` may be left out.
-
-    Args:
-        default: Its default.
-        optional: Whether it may be `None` though its default is not.
-        **limits: Any of `at_least`, `at_most` and `below`; `infinite=True` to allow infinity;
-            `whole=True` to allow whole numbers only; a `hint` to add to the error.
-    """
-    allowed = Range(**limits)
-
-    def convert_setting(x: Any) -> Any:
-        if isinstance(x, Labels):
-            raise ValueError(
-                "takes a tree of values, and no path patterns. For those, use partition."
-            )
-        if not callable(x):
-            allowed.check(x := as_number(x))
-            return x
-        schedule = as_schedule(x)
-        for level in schedule.levels():
-            allowed.check(level)
-        return schedule
-
-    def convert(value: Hyper) -> Hyper:
-        if value is None and default is not None and not optional:
-            raise ValueError("must be a real number, got None.")
-        return map_settings(convert_setting, value)
-
-    metadata = {"static": False, "convert": convert, "hyper": True, "range": allowed}
-    return dataclasses.field(default=default, metadata=metadata)
-
-
-def decay_rate(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
-    """Declares a moving average's decay, in [0, 1). A rule's maths sees it as a `Decay`."""
-    field = hyper(default, **(limits or {"at_least": 0, "below": 1}))
-    return dataclasses.field(default=default, metadata={**field.metadata, "decay": True})
-
-
-def number(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
-    """Declares a number that is a pytree leaf but no schedule, such as a schedule's own peak."""
-    allowed = Range(**limits)
-
-    def convert(x: Any) -> Any:
-        if x is not None or default is not None:
-            allowed.check(x := as_number(x))
-        return x
-
-    metadata = {"static": False, "convert": convert, "range": allowed}
-    return dataclasses.field(default=default, metadata=metadata)
-
-
-def whole(default: Any = dataclasses.MISSING, at_least: int = 1) -> Any:
-    """Declares a count that shapes the program or the state, and so is no pytree leaf."""
-
-    def convert(x: Any) -> int:
-        if not isinstance(x, int | np.integer) or x < at_least:
-            raise ValueError(f"must be a Python int, at least {at_least}, got {x!r}.")
-        return int(x)
-
-    return static(default, convert=convert)
-
-
-def choice(*options: str, required: bool = False) -> Any:
-    """Declares one of several names. Unless it is `required`, the first is the default."""
-
-    def convert(x: Any) -> str:
-        if x not in options:
-            raise ValueError(f"must be one of {list(options)}, got {x!r}.")
-        return x
-
-    return static(dataclasses.MISSING if required else options[0], convert=convert)
-
-
-def hyper_fields(module: Module, kind: str = "hyper") -> dict[str, Hyper]:
-    """The hyperparameters that a module holds, or its fields of the kind "decay" or "labels"."""
-    names = [field.name for field in dataclasses.fields(module) if kind in field.metadata]
-    return {name: value for name in names if (value := getattr(module, name)) is not None}
 
 
 def as_decay(x: Any) -> Any:

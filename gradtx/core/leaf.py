@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from gradtx.core import quantized
+from gradtx.numerics import cast
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,3 +73,11 @@ class Leaf:
         if name not in known:
             raise AttributeError(f"The rule has no slot {name!r}. It has {list(known)}.")
         return known[name]
+
+
+def loss_value(leaf: Leaf, owner: str) -> Array:
+    """The `value` that `update` was given, as a float."""
+    value = leaf.extra["value"]
+    if getattr(value, "shape", None) != ():
+        raise ValueError(f"{owner}: value must be the loss, a single number, got {value!r}.")
+    return cast(value, leaf.time.dtype)

@@ -13,7 +13,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 from jax import Array
 
-from gradtx.core.hyper import Hyper, as_decay, hyper_fields, map_settings, value_at
+from gradtx.core.fields import hyper_fields
+from gradtx.core.hyper import Hyper, as_decay, map_settings, value_at
 from gradtx.core.leaves import is_float
 from gradtx.core.module import Module
 from gradtx.core.scope import Leaves, Scope

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from gradtx.core import calls as one_leaf
 from gradtx.core.calls import check_part, in_precision
-from gradtx.core.hyper import hyper_fields
+from gradtx.core.fields import hyper_fields
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.leaves import is_float
 from gradtx.core.link import Link, Node
@@ -21,7 +21,7 @@ from gradtx.core.slots import StoredSlot
 from gradtx.core.transformation import GradientTransformation
 from gradtx.numerics import cast, increment, widest_real_dtype
 from gradtx.numerics.reductions import is_converted
-from gradtx.numerics.staging import SMALL_LEAF
+from gradtx.numerics.staging import is_large
 
 
 class _Note(NamedTuple):
@@ -110,6 +110,11 @@ class Rule(GradientTransformation):
         return bool(self.slots()) or self._defines("accumulate")
 
     @property
+    def _advances(self) -> bool:
+        """Whether `advance` visits the leaves."""
+        return self.accumulates or self._defines("shared")
+
+    @property
     def takes_rows(self) -> bool:
         keeps_points = any(slot.is_exact for slot in self.slots().values())
         return not (keeps_points or self.has_odd_slots or self.costly or self._defines("tally"))
@@ -146,7 +151,7 @@ class Rule(GradientTransformation):
         parts = tuple(part.advance(grads, inner, its) for part, inner, its in routed)
         note = _Note(self._summary(grads, scope), self._deal(grads, node))
         node = Node(node.own, parts, note)
-        if not (self.accumulates or self._defines("shared")):
+        if not self._advances:
             return node
 
         stored, shared = self._stored(node, scope)
@@ -166,8 +171,7 @@ class Rule(GradientTransformation):
         return node._replace(own=own | shared or None)
 
     def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        check = not (self.accumulates or self._defines("shared"))
-        calls = self._calls(grads, *self._stored(node, scope), node, scope, check)
+        calls = self._calls(grads, *self._stored(node, scope), node, scope, not self._advances)
         outputs = scope.on_leaves(one_leaf.direction, dict(calls), final=scope.final)
         return outputs | {i: scope.rows[i].masked(outputs[i]) for i in scope.rows if i in outputs}
 
@@ -176,7 +180,7 @@ class Rule(GradientTransformation):
         results, turn = {}, None
         for i, (rule, g, old) in calls.items():
             unstored = is_converted(g) or g is not scope.given.get(i)
-            if g.size > SMALL_LEAF and (unstored or self.costly or self._inner):
+            if is_large(g) and (unstored or self.costly or self._inner):
                 # A turn that differs between devices would make a replicated leaf differ too.
                 turn = None if scope.shards.varying else turn
                 results[i] = scope.on_leaf(i, one_leaf.accumulate, rule, g, old, turn, unstored)

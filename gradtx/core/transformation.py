@@ -50,11 +50,13 @@ class GradientTransformation(Link):
         state = as_state(state, self.name)
         if self._is_paired(params):
             return paired_update(self.update, updates, state, params, extra)
-        fixed = params is None or isinstance(state.count, jax.core.Tracer)
-        tx = self._prepared_fixed if fixed else self._prepared
-        # A function among the arguments, such as a line search's loss, may read a changing batch.
-        step = driver.uncompiled_update if any(map(callable, extra.values())) else driver.update
-        if self._has_functions and step is driver.update:
+        is_traced = isinstance(state.count, jax.core.Tracer)
+        tx = self._prepared_fixed if params is None or is_traced else self._prepared
+        step: Callable[..., Any] = driver.inlined_update if is_traced else driver.update
+        if any(map(callable, extra.values())):
+            # Such a function, as a line search's loss, may read a changing batch.
+            step = driver.plain_update
+        elif self._has_functions:
             tx = call_functions(tx, unpack(tx, state.links), jnp.asarray(state.count))
         updates, params, extra = hide_constants((updates, params, extra))
         return step(tx, updates, state, params, extra)

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gradtx.core.hyper import Hyper, Schedule, as_number, as_schedule, choice, number, whole
+from gradtx.core.fields import as_number, choice, number, whole
+from gradtx.core.hyper import Hyper, Schedule, as_schedule
 from gradtx.core.module import FieldError, data, static
 from gradtx.core.transformation import GradientTransformation
 from gradtx.dialects._scheduler import Scheduler

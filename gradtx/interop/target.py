@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from gradtx.core.convert import placed_like
-from gradtx.core.hyper import Schedule, hyper_fields, is_setting
+from gradtx.core.fields import hyper_fields
+from gradtx.core.hyper import Schedule, is_setting
 from gradtx.core.layout import Layout, Path
 from gradtx.core.link import Link, Node
 from gradtx.core.reach import reach, unread

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.core.hyper import Range
+from gradtx.core.fields import Range
 from gradtx.meta.inputs import as_loss, check_options, strongly_typed, whole_number
 from gradtx.meta.problem import Problem, Unrolled
 from gradtx.meta.step import Carry, Run

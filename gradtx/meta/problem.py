@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from gradtx.core.apply import apply_updates
 from gradtx.core.layout import Layout
@@ -15,6 +15,7 @@ from gradtx.meta.inner import InnerOptimizer
 from gradtx.meta.inputs import as_loss, count_steps, is_trainable, strongly_typed
 from gradtx.meta.step import Arrays, Carry, Reading, Report, Step, blank_reading
 from gradtx.meta.traced import Traced, on_mesh, trace
+from gradtx.numerics.shards import varying_along
 from gradtx.rules.scaling import conjugate
 from gradtx.tree import PyTree, flatten
 
@@ -185,5 +186,4 @@ def _promoted(x: Array, dtype: Any) -> Array:
 
 def _widened(x: Array, kind: Any, axes: frozenset[str]) -> Array:
     """x, in a type that holds `kind` too, and that may vary along these manual axes."""
-    missing = (axes | kind.manual_axis_type.varying) - jax.typeof(x).manual_axis_type.varying
-    return lax.pcast(_promoted(x, kind.dtype), tuple(missing), to="varying")
+    return varying_along(_promoted(x, kind.dtype), axes | kind.manual_axis_type.varying)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.core.hyper import number
+from gradtx.core.fields import number
 from gradtx.core.module import Module, static
 from gradtx.meta.inputs import whole_number
 from gradtx.tree import PyTree, global_norm

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from gradtx.core.apply import apply_updates
-from gradtx.core.hyper import Range
+from gradtx.core.fields import Range
 from gradtx.meta.inputs import as_loss, as_optimizer
 from gradtx.meta.partial import fill, floats, only
 from gradtx.meta.problem import Problem

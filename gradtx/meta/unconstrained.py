@@ -11,7 +11,8 @@ from jax import Array
 
 from gradtx.combinators.hyperparameters import get_hyperparameter, hyperparameters
 from gradtx.core.constants import Constant
-from gradtx.core.hyper import Range, Schedule, is_setting
+from gradtx.core.fields import Range
+from gradtx.core.hyper import Schedule, is_setting
 from gradtx.core.module import Module, data, static
 from gradtx.core.state import State
 from gradtx.core.transformation import GradientTransformation

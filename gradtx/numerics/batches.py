@@ -12,10 +12,15 @@ import jax
 from jax.extend.core import Literal
 
 Key = TypeVar("Key")
+T = TypeVar("T")
 
 _BATCH_LENGTH = 8
 _FEWEST_ALIKE = 16
 """With fewer leaves of one type, batches cost more time to trace than they save."""
+
+
+def batched(items: list[T]) -> list[list[T]]:
+    return [items[n : n + _BATCH_LENGTH] for n in range(0, len(items), _BATCH_LENGTH)]
 
 
 def call_each(jitted: Any, calls: Mapping[Key, tuple[Any, ...]], **static: Any) -> dict[Key, Any]:
@@ -40,9 +45,8 @@ def _in_batches(program: Any, rows: Sequence[Sequence[Any]]) -> list[Any]:
     is_common = tuple(all(x is column[0] for x in column) for column in zip(*rows, strict=True))
     scalars, batch = _split(program, is_common)
     common = scalars(*(x for x, flag in zip(rows[0], is_common, strict=True) if flag))
-    rows = [[x for x, flag in zip(row, is_common, strict=True) if not flag] for row in rows]
-    starts = range(0, len(rows), _BATCH_LENGTH)
-    return [result for n in starts for result in batch(common, rows[n : n + _BATCH_LENGTH])]
+    own = [[x for x, flag in zip(row, is_common, strict=True) if not flag] for row in rows]
+    return [result for some in batched(own) for result in batch(common, some)]
 
 
 @functools.lru_cache(1024)

@@ -19,7 +19,7 @@ from gradtx.numerics.shards import (
     shard_count,
     spanned_axes,
 )
-from gradtx.numerics.staging import SMALL_LEAF, reread
+from gradtx.numerics.staging import is_large, reread
 
 _FOLD = 8
 _UNSTORED = contextvars.ContextVar[tuple[Array, ...]]("unstored", default=())
@@ -59,7 +59,7 @@ def squares_along(x: Array, axes: Iterable[int]) -> list[Array]:
 @contextlib.contextmanager
 def unstored(arrays: Iterable[Array]) -> Iterator[None]:
     """Names arrays that are not in memory, which a norm should compute as it goes."""
-    token = _UNSTORED.set(tuple(x for x in arrays if x.size > SMALL_LEAF and not may_be_split(x)))
+    token = _UNSTORED.set(tuple(x for x in arrays if is_large(x) and not may_be_split(x)))
     try:
         yield
     finally:

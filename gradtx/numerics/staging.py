@@ -12,8 +12,12 @@ from jax.interpreters import ad, batching, mlir
 
 from gradtx.numerics.shards import may_be_split
 
-SMALL_LEAF = 16_384
-"""The size up to which a leaf's kernels cost more than its memory traffic."""
+_SMALL_LEAF = 16_384
+
+
+def is_large(x: Array) -> bool:
+    """Whether x's memory traffic costs more than its kernels. A symbolic size counts as small."""
+    return isinstance(x.size, int) and x.size > _SMALL_LEAF
 
 
 @jax.custom_jvp
@@ -74,7 +78,7 @@ def after(x: Array, *others: Array) -> Array:
 @jax.jit
 def false_after(x: Array) -> Array:
     """False, which XLA cannot know before it has x. A large x is not read in full for that."""
-    x = x.ravel()[0] if x.size > SMALL_LEAF and not may_be_split(x) else x
+    x = x.ravel()[0] if is_large(x) and not may_be_split(x) else x
     # Not a comparison with 0, which XLA can answer for a square or a maximum.
     return (x.real < 1) & (x.real > 2)
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.core.hyper import Decay, Hyper, decay_rate, hyper
+from gradtx.core.fields import decay_rate, hyper
+from gradtx.core.hyper import Decay, Hyper
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.leaves import as_dtype
 from gradtx.core.module import static

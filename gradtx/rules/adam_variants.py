@@ -7,19 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.core.hyper import Hyper, decay_rate, hyper
+from gradtx.core.fields import decay_rate, hyper
+from gradtx.core.hyper import Hyper
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.leaves import as_dtype
 from gradtx.core.module import static
 from gradtx.core.rule import Rule
-from gradtx.numerics import (
-    abs_sq,
-    after,
-    limit,
-    normalize,
-    safe_divide,
-    safe_sqrt,
-)
+from gradtx.numerics import abs_sq, after, limit, normalize, safe_divide, safe_sqrt
 
 
 class scale_by_adamax(Rule):

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.core.hyper import Hyper, hyper
+from gradtx.core.fields import hyper
+from gradtx.core.hyper import Hyper
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.module import static
 from gradtx.core.rule import Rule

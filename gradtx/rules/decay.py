@@ -4,7 +4,8 @@ from typing import Any, ClassVar
 
 from jax import Array
 
-from gradtx.core.hyper import Hyper, hyper
+from gradtx.core.fields import hyper
+from gradtx.core.hyper import Hyper
 from gradtx.core.labels import optional_mask
 from gradtx.core.leaf import Leaf
 from gradtx.core.link import Link, Node

@@ -7,18 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.core.hyper import Hyper, decay_rate, hyper, whole
+from gradtx.core.fields import decay_rate, hyper, whole
+from gradtx.core.hyper import Hyper
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.module import static
 from gradtx.core.rule import Rule
-from gradtx.numerics import (
-    abs_sq,
-    gathered,
-    normalize,
-    safe_divide,
-    safe_sqrt,
-    shard_count,
-)
+from gradtx.numerics import abs_sq, gathered, normalize, safe_divide, safe_sqrt, shard_count
 from gradtx.numerics.reductions import squares_along
 
 

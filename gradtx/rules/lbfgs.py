@@ -9,16 +9,11 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
-from gradtx.core.hyper import whole
+from gradtx.core.fields import whole
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.module import static
 from gradtx.core.rule import Rule
-from gradtx.numerics import (
-    after,
-    contract,
-    safe_divide,
-    safe_sqrt,
-)
+from gradtx.numerics import after, contract, safe_divide, safe_sqrt
 from gradtx.tree import vdot
 
 

@@ -5,7 +5,8 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.hyper import Hyper, decay_rate, hyper
+from gradtx.core.fields import decay_rate, hyper
+from gradtx.core.hyper import Hyper
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.module import static
 from gradtx.core.rule import Rule

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.core.hyper import Hyper, as_number, choice, decay_rate, hyper, whole
+from gradtx.core.fields import as_number, choice, decay_rate, hyper, whole
+from gradtx.core.hyper import Hyper
 from gradtx.core.labels import labelled
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.leaves import as_dtype
@@ -17,11 +18,7 @@ from gradtx.core.module import FieldError, data, static
 from gradtx.core.rule import Rule
 from gradtx.core.scope import Scope
 from gradtx.linalg import adjoint, decompose, newton_schulz
-from gradtx.numerics import (
-    norm,
-    safe_divide,
-    safe_sqrt,
-)
+from gradtx.numerics import norm, safe_divide, safe_sqrt
 from gradtx.tree import vdot
 
 STANDARD_COEFFICIENTS = 3.4445, -4.775, 2.0315

@@ -8,15 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core import random
-from gradtx.core.hyper import Hyper, hyper
+from gradtx.core.fields import hyper
+from gradtx.core.hyper import Hyper
 from gradtx.core.leaf import Leaf
 from gradtx.core.module import FieldError, static
 from gradtx.core.random import RandomRule
-from gradtx.numerics import (
-    safe_sqrt,
-    shrinkage,
-    widen,
-)
+from gradtx.numerics import safe_sqrt, shrinkage, widen
 from gradtx.tree import PyTree, flatten, global_norm
 
 

@@ -5,13 +5,12 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.hyper import Hyper, decay_rate, hyper
+from gradtx.core.fields import decay_rate, hyper
+from gradtx.core.hyper import Hyper
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.link import Role
 from gradtx.core.rule import Rule
-from gradtx.numerics import (
-    after,
-)
+from gradtx.numerics import after
 
 
 class keep_params_nonnegative(Rule):

@@ -8,22 +8,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gradtx.core.hyper import Hyper, hyper, whole
-from gradtx.core.leaf import Leaf
+from gradtx.core.fields import hyper, whole
+from gradtx.core.hyper import Hyper
+from gradtx.core.leaf import Leaf, loss_value
 from gradtx.core.rule import Rule
-from gradtx.numerics import (
-    cast,
-    increment,
-)
+from gradtx.numerics import increment
 from gradtx.tree import where
-
-
-def loss_value(leaf: Leaf, owner: str) -> Array:
-    """The `value` that `update` was given, as a float."""
-    value = leaf.extra["value"]
-    if getattr(value, "shape", None) != ():
-        raise ValueError(f"{owner}: value must be the loss, a single number, got {value!r}.")
-    return cast(value, leaf.time.dtype)
 
 
 class reduce_on_plateau(Rule):

@@ -7,9 +7,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from gradtx.core.hyper import Hyper, choice, decay_rate, hyper
+from gradtx.core.fields import choice, decay_rate, hyper
+from gradtx.core.hyper import Hyper
 from gradtx.core.labels import labelled, optional_mask
-from gradtx.core.leaf import Leaf, Slot
+from gradtx.core.leaf import Leaf, Slot, loss_value
 from gradtx.core.leaves import as_dtype
 from gradtx.core.link import Role
 from gradtx.core.module import static
@@ -24,7 +25,6 @@ from gradtx.numerics import (
     sum_of_squares,
     total,
 )
-from gradtx.rules.plateau import loss_value
 from gradtx.rules.scaling import ASCENT_HINT
 from gradtx.tree import vdot
 

@@ -6,7 +6,8 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.hyper import Hyper, hyper
+from gradtx.core.fields import hyper
+from gradtx.core.hyper import Hyper
 from gradtx.core.leaf import Leaf
 from gradtx.core.link import Node, Role
 from gradtx.core.module import static

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.core.hyper import Hyper, decay_rate, hyper, whole
+from gradtx.core.fields import decay_rate, hyper, whole
+from gradtx.core.hyper import Hyper
 from gradtx.core.labels import labelled
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.matrices import as_matrix_axes
@@ -20,11 +21,7 @@ from gradtx.linalg import (
     inverse_fourth_root,
     refined_eigenvectors,
 )
-from gradtx.numerics import (
-    abs_sq,
-    computed_if,
-    normalize,
-)
+from gradtx.numerics import abs_sq, computed_if, normalize
 
 
 class _Kronecker(Rule):

@@ -7,16 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.core.hyper import Hyper, choice, decay_rate, hyper
+from gradtx.core.fields import choice, decay_rate, hyper
+from gradtx.core.hyper import Hyper
 from gradtx.core.leaf import Leaf, Slot
 from gradtx.core.leaves import as_dtype
 from gradtx.core.link import Role
 from gradtx.core.module import static
 from gradtx.core.rule import Rule
-from gradtx.numerics import (
-    limit,
-    sign,
-)
+from gradtx.numerics import limit, sign
 from gradtx.rules.scaling import ASCENT_HINT
 
 

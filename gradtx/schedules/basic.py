@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gradtx.core.hyper import Hyper, Schedule, number
+from gradtx.core.fields import number
+from gradtx.core.hyper import Hyper, Schedule
 from gradtx.core.module import static
 from gradtx.numerics import safe_divide, safe_power
 

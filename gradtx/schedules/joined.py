@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from gradtx.core.fields import as_number, choice, number
 from gradtx.core.functions import has_functions
-from gradtx.core.hyper import Hyper, Schedule, as_number, as_schedule, choice, number
+from gradtx.core.hyper import Hyper, Schedule, as_schedule
 from gradtx.core.module import data, static
 from gradtx.numerics import safe_sqrt
 from gradtx.schedules.basic import cosine, exponential_decay, line

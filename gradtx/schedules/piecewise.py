@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradtx.core.hyper import Hyper, Range, Schedule, as_number, choice, number
+from gradtx.core.fields import Range, as_number, choice, number
+from gradtx.core.hyper import Hyper, Schedule
 from gradtx.core.module import data
 from gradtx.schedules.basic import cosine, line
 

@@ -34,12 +34,12 @@ from gradtx.tree.arithmetic import (
     where,
     zeros_like,
 )
-from gradtx.tree.reductions import PyTree as PyTree
 from gradtx.tree.reductions import ScaledNorm as ScaledNorm
 from gradtx.tree.reductions import all_finite, global_norm, vdot
-from gradtx.tree.reductions import flatten as flatten
 from gradtx.tree.reductions import scaled_norm as scaled_norm
 from gradtx.tree.search import get
+from gradtx.tree.types import PyTree as PyTree
+from gradtx.tree.types import flatten as flatten
 
 if not TYPE_CHECKING:
     __getattr__ = explain_absent_names(__name__)

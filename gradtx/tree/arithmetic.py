@@ -12,7 +12,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from gradtx.numerics import abs_sq, total_weight, widen
-from gradtx.tree.reductions import PyTree, flatten, global_norm
+from gradtx.tree.reductions import global_norm
+from gradtx.tree.types import PyTree, flatten
 
 
 def _map(function: Callable[..., Any], *trees: PyTree) -> PyTree:

@@ -22,6 +22,7 @@ from gradtx.numerics import (
     widest_real_dtype,
     working_dtype,
 )
+from gradtx.numerics.batches import batched
 from gradtx.numerics.reductions import local_contract, sum_of_squares, unstored
 from gradtx.numerics.shards import (
     Axes,
@@ -33,12 +34,9 @@ from gradtx.numerics.shards import (
     varying,
     varying_along,
 )
-from gradtx.numerics.staging import SMALL_LEAF
+from gradtx.numerics.staging import is_large
 from gradtx.tree.sparse import Entries, densified, is_sparse
-
-PyTree = Any
-
-_BATCH_LENGTH = 8
+from gradtx.tree.types import PyTree
 
 
 class ScaledNorm(NamedTuple):
@@ -49,11 +47,6 @@ class ScaledNorm(NamedTuple):
 
     value: Array
     scale: Array
-
-
-def flatten(tree: PyTree, is_leaf: Any = None) -> tuple[list[Any], Any]:
-    """`jax.tree.flatten`, whose second result has a type that mypy cannot read."""
-    return jax.tree.flatten(tree, is_leaf)
 
 
 def vdot(tree_x: PyTree, tree_y: PyTree) -> Array:
@@ -99,7 +92,7 @@ def add_leaves(terms: Sequence[Array], axes: Sequence[Axes]) -> Array:
 def _nonzeros(sparse: Any) -> Array:
     if sparse.shape is None:
         raise ValueError(
-            "The norm of a SparseRows needs its shape, which tells padding from rows. "
+            "Outside update, a SparseRows needs its shape, which tells padding from rows. "
             "Write SparseRows(rows, values, table.shape)."
         )
     return Entries.merged(sparse)[1]
@@ -136,10 +129,9 @@ def _batches(leaves: list[Array], axes: Sequence[Axes]) -> list[list[int]]:
     for i, leaf in enumerate(leaves):
         kind = jax.typeof(leaf)
         # On Auto axes, leaves of one type may be sharded differently.
-        alone = leaf.size > SMALL_LEAF or kind.sharding.mesh.auto_axes
+        alone = is_large(leaf) or kind.sharding.mesh.auto_axes
         groups.setdefault(i if alone else (kind, axes[i]), []).append(i)
-    n = _BATCH_LENGTH
-    return [group[k : k + n] for group in groups.values() for k in range(0, len(group), n)]
+    return [batch for group in groups.values() for batch in batched(group)]
 
 
 @jax.jit

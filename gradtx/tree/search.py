@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from gradtx.tree.reductions import PyTree
+from gradtx.tree.types import PyTree
 
 
 def get(

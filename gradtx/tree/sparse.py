@@ -21,7 +21,7 @@ class SparseRows:
     Attributes:
         rows: Integers of any shape, as in `table[rows]`. Those past the end are padding.
         values: In the shape of `table[rows]`.
-        shape: The table's shape. It may be left out if `update` is given the params.
+        shape: The table's shape. `update` can take it from the params, but `global_norm` needs it.
 
     >>> gradtx.SparseRows(jnp.array([2, 0, 2]), jnp.array([1.0, 2.0, 4.0]), (4,)).todense()
     Array([2., 0., 5., 0.], dtype=float32)

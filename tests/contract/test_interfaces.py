@@ -94,3 +94,11 @@ def test_lowers_for_gpus_and_tpus(tx):
     params = draw(0)
     export = jax.export.export(jax.jit(functools.partial(step, tx)), platforms=["cuda", "tpu"])
     assert "stablehlo" in export(params, tx.init(params), params).mlir_module()
+
+
+@pytest.mark.exhaustive
+def test_runs_with_jit_disabled(tx):
+    params, gradients = draw(0), draws(1)
+    with jax.disable_jit():
+        ours, _ = train(tx, params, gradients)
+    assert_close(ours, train(tx, params, gradients)[0], rtol=1e-4, atol=1e-5)

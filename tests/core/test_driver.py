@@ -178,3 +178,20 @@ def test_shapes_in_the_place_of_params_are_refused():
 def test_weight_decay_may_follow_the_rate():
     tx = gradtx.chain(gradtx.sgd(1.0), gradtx.add_decayed_weights(-0.25))
     assert train(tx, 4.0, [1.0])[0] == 2
+
+
+RECIPES = {
+    "clipped": lambda lib: lib.chain(lib.clip_by_global_norm(1.0), lib.adamw(0.1)),
+    "gathered": lambda lib: lib.MultiSteps(lib.lion(0.1), 1),
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_exports_with_a_symbolic_shape(name):
+    def one_step(lib, params):
+        return train(RECIPES[name](lib), params, [params], lib=lib)[0]
+
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 3"), jnp.float32)
+    exported = jax.export.export(jax.jit(lambda params: one_step(gradtx, params)))(shape)
+    params = jnp.arange(6.0).reshape(2, 3)
+    assert_close(exported.call(params), one_step(optax, params))
