@@ -1,6 +1,7 @@
 """What clip + AdamW costs before its first step, and how that and a step grow with the tree."""
 
 import functools
+import gc
 import statistics
 
 import jax
@@ -18,6 +19,7 @@ def _begin(lib, shapes):
     tx, params, grads = clipped(lib), random_tree(shapes, 0), random_tree(shapes, 1)
     state = tx.init(params)
     jitted = jax.jit(step_function(lib, tx), donate_argnums=(0, 1))
+    gc.collect()  # or one contestant would pay for clearing away the other's programs
     tracing = seconds(functools.partial(jitted.trace, params, state, grads))
     run = Run(jitted, params, state, grads)
     return run, tracing, tracing + seconds(run)
@@ -60,7 +62,7 @@ def run_growth(rounds):
         *("Leaves", "Parameters", "gradtx ms", "optax ms", "idle ms", "optax ÷ gradtx"),
         *("gradtx first call s", "optax first call s", "gradtx temporaries MB"),
     )
-    trees = [[(10, 10)] * leaves for leaves in (10, 100, 1000)]
+    trees = [[(10, 10)] * leaves for leaves in (10, 100, 500, 1000, 5000)]
     trees += [[(500, columns)] * 50 for columns in (100, 1000, 10_000)]
     for shapes in trees:
         (ours, _, our_first), (theirs, _, their_first) = (
