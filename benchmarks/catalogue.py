@@ -1,4 +1,4 @@
-"""One donated step of every optimizer and transformation that optax has too."""
+"""One donated step of what optax has too, apart from the recipes that `step` times."""
 
 import statistics
 import types
@@ -17,9 +17,9 @@ OPTAX = types.SimpleNamespace(**vars(optax.contrib) | vars(optax))
 STEPS = 2
 EXAMPLES = 4
 
-_WITH_A_RATE = """adabelief adafactor adagrad adamax adamaxw adan ademamix adopt amsgrad fromage
-galore lamb lars lion madgrad nadam nadamw novograd optimistic_adam_v2 optimistic_gradient_descent
-radam rprop schedule_free_adamw schedule_free_sgd sign_sgd signum sm3 sophia yogi"""
+_WITH_A_RATE = """adabelief adagrad adamax adamaxw ademamix adopt amsgrad fromage galore lars
+madgrad nadam nadamw novograd optimistic_adam_v2 optimistic_gradient_descent radam rprop
+schedule_free_adamw schedule_free_sgd sign_sgd signum sm3 sophia yogi"""
 
 
 def _before_sgd(name, *args):

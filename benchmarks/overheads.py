@@ -13,10 +13,14 @@ from benchmarks.timing import Run, Table, race, seconds
 from benchmarks.trees import TREES, describe, random_tree
 
 
-def _begin(lib, shapes):
+def _flattened(lib):
+    return lib.flatten(clipped(lib))
+
+
+def _begin(lib, shapes, build=clipped):
     """A run, with the seconds that it took to trace, and to make its first step."""
     jax.clear_caches()
-    tx, params, grads = clipped(lib), random_tree(shapes, 0), random_tree(shapes, 1)
+    tx, params, grads = build(lib), random_tree(shapes, 0), random_tree(shapes, 1)
     state = tx.init(params)
     jitted = jax.jit(step_function(lib, tx), donate_argnums=(0, 1))
     gc.collect()  # or one contestant would pay for clearing away the other's programs
@@ -44,10 +48,12 @@ def run(tree, rounds):
         )
         for lib in (gradtx, optax)
     }
+    flat = {lib: _begin(lib, shapes, _flattened)[0] for lib in (gradtx, optax)}
     rows = {
         "tracing, s": [statistics.median(s[side][1] for s in starts) for side in (0, 1)],
         "first call, s": [statistics.median(s[side][2] for s in starts) for side in (0, 1)],
         "a step, ms": [ms["gradtx"], ms["optax"]],
+        "a step inside `flatten`, ms": list(race(flat, rounds).values()),
         "a step without jit, ms": list(race(eager, rounds, 2).values()),
     }
     table = Table(f"Overheads: {describe(tree)}", "What", "gradtx", "optax", "optax ÷ gradtx")

@@ -70,7 +70,10 @@ def safe_power(x: ArrayLike, exponent: ArrayLike) -> Array:
 
 def sign(x: Array) -> Array:
     """x/|x|, and 0 at 0. Unlike JAX's, it has the true derivative for complex x."""
-    return safe_divide(x, abs(x).astype(x.dtype)) if jnp.iscomplexobj(x) else jnp.sign(x)
+    if not jnp.iscomplexobj(x):
+        return jnp.sign(x)
+    # Two real divisions are much faster than a complex one.
+    return lax.complex(*(safe_divide(part, abs(x)) for part in (x.real, x.imag)))
 
 
 def limit(x: Array, bound: Array) -> Array:
