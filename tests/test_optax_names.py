@@ -54,6 +54,7 @@ def test_a_name_that_is_absent_says_what_stands_in_for_it():
         assert operator.attrgetter(path)(gradtx)
     assert "set_hyperparameter" in advice(gradtx.schedules, "inject_hyperparams")
     assert "gradtx.tree.bias_correction" in given["bias_correction"]
+    assert "jnp.broadcast_to" in advice(gradtx.tree, "batch_shape")
     assert advice(gradtx, "adamm") == ""
 
 
