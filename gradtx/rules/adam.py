@@ -51,6 +51,7 @@ class scale_by_adam(_TwoMoments):
         nu = self.b2.debias(leaf.nu)
         if self.nesterov:
             return self.divide(self.b1.look_ahead(leaf.mu, g), nu)
+        # Debiased last, so that XLA compiles one kernel for all leaves of a shape.
         return self.b1.debias(self.divide(leaf.mu, nu))
 
 
