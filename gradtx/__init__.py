@@ -24,6 +24,7 @@ from gradtx.combinators.linesearch import value_and_grad_from_state
 from gradtx.combinators.lookahead import lookahead
 from gradtx.combinators.mechanic import mechanize
 from gradtx.combinators.monitoring import measure_with_ema, monitor, snapshot
+from gradtx.combinators.paired import LookaheadParams
 from gradtx.combinators.partition import (
     freeze,
     masked,
@@ -38,18 +39,16 @@ from gradtx.combinators.sharding import across_shards, shard_state
 from gradtx.combinators.sophia import hutchinson_estimator_diag_hessian
 from gradtx.combinators.zoom import scale_by_zoom_linesearch
 from gradtx.core.apply import apply_updates
-from gradtx.core.convert import convert_state
-from gradtx.core.fields import decay_rate, hyper, number
-from gradtx.core.hyper import Decay, Hyper, Schedule
-from gradtx.core.labels import by_path
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.matrices import DimensionNumbers
-from gradtx.core.module import data, static
-from gradtx.core.paired import LookaheadParams
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import data, static
+from gradtx.core.module.fields import decay_rate, hyper, number
+from gradtx.core.module.hyper import Decay, Hyper, Schedule
 from gradtx.core.rule import Rule
 from gradtx.core.state import State
+from gradtx.core.storage.slots import Slot
 from gradtx.core.transformation import GradientTransformation
-from gradtx.interop import from_optax, from_torch, to_optax
+from gradtx.core.trees.labels import by_path
+from gradtx.interop import convert_state, from_optax, from_torch, to_optax
 from gradtx.optax_names import explain_absent_names
 from gradtx.optimizers.adam import adam, adamw, amsgrad, nadam, nadamw, radam
 from gradtx.optimizers.adam_variants import adabelief, adamax, adamaxw, adan, ademamix, adopt, yogi
@@ -100,6 +99,7 @@ from gradtx.rules.layerwise import (
     scale_by_trust_ratio,
 )
 from gradtx.rules.lbfgs import scale_by_lbfgs
+from gradtx.rules.matrices import DimensionNumbers
 from gradtx.rules.moments import scale_by_adadelta, scale_by_rms, scale_by_rss, scale_by_stddev
 from gradtx.rules.momentum import apply_every, ema, scale_by_optimistic_gradient, trace
 from gradtx.rules.muon import scale_by_muon

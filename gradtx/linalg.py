@@ -1,13 +1,13 @@
 """Functions of stacks of matrices, with derivatives that hold where eigenvalues repeat."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.numerics import after, safe_divide, straight_through
+from gradtx.backend.cpu import decompose, one_after_another
+from gradtx.numerics import safe_divide, straight_through
 
 exact_matmul = functools.partial(jnp.matmul, precision="highest")
 
@@ -26,23 +26,17 @@ def _trace(x: Array) -> Array:
     return jnp.trace(x, axis1=-2, axis2=-1)[..., None, None]
 
 
-def decompose(function: Callable[[Array], Any], stack: Array) -> Any:
-    """A decomposition of each matrix in a stack.
-
-    On a CPU, JAX waits for a stack's matrices on the threads that would decompose them. A few
-    stacks at once then hang for ever, so there the matrices go one by one.
-    """
-    if stack.ndim == 2:
-        return function(stack)
-    return lax.platform_dependent(stack, cpu=lambda x: lax.map(function, x), default=function)
+def svd(stack: Array) -> tuple[Array, Array, Array]:
+    """The reduced singular value decomposition of each matrix."""
+    return decompose(functools.partial(jnp.linalg.svd, full_matrices=False), stack)
 
 
-def in_turn(function: Callable[..., Array], *arguments: Sequence[Array]) -> list[Array]:
-    """`map`, with each call waiting for the last. Under `vmap`, `decompose` relies on that."""
-    results: list[Array] = []
-    for first, *others in zip(*arguments, strict=True):
-        results.append(function(after(first, results[-1].sum()) if results else first, *others))
-    return results
+def singular_values(stack: Array) -> Array:
+    return decompose(jnp.linalg.svdvals, stack)
+
+
+def inverse_fourth_roots(stacks: Sequence[Array], eps: Array, relative_eps: Array) -> list[Array]:
+    return one_after_another(lambda x: inverse_fourth_root(x, eps, relative_eps), stacks)
 
 
 def inverse_fourth_root(matrix: Array, eps: Array, relative_eps: Array) -> Array:
@@ -78,10 +72,16 @@ def _change_of_root(roots: Array, change: Array) -> Array:
     return result
 
 
-def refined_eigenvectors(matrix: Array, basis: Array, relative_eps: Array) -> Array:
-    """One step of orthogonal iteration. The ridge keeps it smooth where the matrix is singular."""
-    product = exact_matmul(safe_divide(matrix, _trace(matrix)), basis)
-    return decompose(jnp.linalg.qr, product + relative_eps.astype(basis.dtype) * basis)[0]
+def refined_eigenvectors(
+    stacks: Sequence[Array], bases: Sequence[Array], relative_eps: Array
+) -> list[Array]:
+    """One step of orthogonal iteration. The ridge keeps it smooth where a matrix is singular."""
+
+    def refined(matrix: Array, basis: Array) -> Array:
+        product = exact_matmul(safe_divide(matrix, _trace(matrix)), basis)
+        return decompose(jnp.linalg.qr, product + relative_eps.astype(basis.dtype) * basis)[0]
+
+    return one_after_another(refined, stacks, bases)
 
 
 def newton_schulz(x: Array, coefficients: Array) -> Array:

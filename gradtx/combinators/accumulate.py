@@ -10,19 +10,21 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.combinators.gate import advance_if, emit_if, zero_unless
+from gradtx.combinators.gate import update_state_if, updates_if, zero_unless
 from gradtx.combinators.records import in_stored_form
-from gradtx.core.fields import hyper
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaves import as_dtype, fill_like, storage_dtype
-from gradtx.core.link import Node
-from gradtx.core.module import data, static
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.context import Context
+from gradtx.core.functions import call_on_trees
+from gradtx.core.module.base import data, static
+from gradtx.core.module.fields import as_dtype, hyper
+from gradtx.core.module.hyper import Hyper
+from gradtx.core.protocol import Node
 from gradtx.core.state import State
+from gradtx.core.storage.vectors import PerLeaf, elements, new_vector
 from gradtx.core.transformation import GradientTransformation, as_transformation
-from gradtx.core.vectors import among, leaf_indices, pick, vector_length
+from gradtx.core.trees.layout import Leaves
+from gradtx.core.trees.leaves import fill_like, storage_dtype
 from gradtx.numerics import cast, increment, widen, working_dtype
-from gradtx.numerics.batches import call_each
+from gradtx.numerics.derivatives import cond
 
 
 class MultiSteps(GradientTransformation):
@@ -53,6 +55,8 @@ class MultiSteps(GradientTransformation):
     should_skip_update_fn: Callable[..., tuple[Array, Any]] | None = static(None)
     accumulator_dtype: DTypeLike | None = static(None, convert=as_dtype)
 
+    stateful = skips_steps = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if any(link.per_example for link in self.opt.walk()):
@@ -78,91 +82,92 @@ class MultiSteps(GradientTransformation):
         return "MultiSteps"
 
     @property
-    def stateful(self) -> bool:
-        return True
-
-    @property
-    def tree_wide(self) -> bool:
+    def couples_leaves(self) -> bool:
         return self.should_skip_update_fn is not None
 
-    def own_count(self, own: Any, count: Array) -> Array:
-        return own["gradient_step"]
+    def inner_count(self, state: Any, count: Array) -> Array:
+        return state["gradient_step"]
 
-    def start(self, scope: Scope) -> Any:
+    def init_state(self, ctx: Context) -> Any:
         zeros = {
             i: fill_like(p, 0, storage_dtype(working_dtype(p.dtype), self.accumulator_dtype))
-            for i, p in scope.require_params(self.name).items()
+            for i, p in ctx.require_params().items()
         }
-        _, skip_state = self._should_skip(zeros, scope)
+        _, skip_state = self._should_skip(zeros, ctx)
         return {
-            "mini_step": scope.count,
-            "gradient_step": scope.count,
-            "length": scope.count,
-            "acc_grads": scope.layout.build(zeros),
-            "spent": jnp.ones(vector_length(scope.layout), bool),
+            "mini_step": ctx.count,
+            "gradient_step": ctx.count,
+            "length": ctx.count,
+            "acc_grads": ctx.plan.layout.build(zeros),
+            **new_vector("spent", True, ctx.plan.layout),
             "skip_state": skip_state,
         }
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        seen, made = node.own["mini_step"], node.own["gradient_step"]
-        scope = scope.replace(count=made)
-        skip, skip_state = self._should_skip(grads, scope)
-        k = scope.scalar(self.every_k_schedule, "every_k_schedule")
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        seen, made = node.state["mini_step"], node.state["gradient_step"]
+        ctx = ctx.replace(count=made)
+        skip, skip_state = self._should_skip(grads, ctx)
+        k = ctx.scalar(self.every_k_schedule, "every_k_schedule")
         # A window keeps the length that it began with, so that its total is a true mean.
-        length = jnp.where(seen == 0, jnp.ceil(k).clip(1).astype(jnp.int32), node.own["length"])
+        length = jnp.where(seen == 0, jnp.ceil(k).clip(1).astype(jnp.int32), node.state["length"])
         go = ~skip & (seen + 1 >= length)
 
-        view = scope.stored(node.own["acc_grads"])
+        view = ctx.stored(node.state["acc_grads"])
         weight = 1 / length.astype(float) if self.use_grad_mean else jnp.ones(())
-        present = among(grads, node.own["spent"], scope.layout, scope.name)
-        stored = {i: scope.check_stored(view[i], g, i) for i, g in grads.items()}
-        stored, restart = _clear_spent(stored, node.own["spent"], present)
-        calls = {i: (stored[i], g, restart, weight, skip) for i, g in grads.items()}
-        own = {
+        indices = elements(grads, node.state, "spent", ctx.plan)
+        present = np.isin(np.arange(len(node.state["spent"])), list(indices.values()))
+        stored = {i: ctx.check_stored(view[i], g, i) for i, g in grads.items()}
+        stored, restart = _clear_spent(stored, node.state["spent"], present, indices)
+        totals = {i: _gather(stored[i], g, restart, weight, skip) for i, g in grads.items()}
+        state = node.state | {
             "mini_step": jnp.where(go, 0, jnp.where(skip, seen, seen + 1)),
             "gradient_step": jnp.where(go, increment(made), made),
             "length": length,
-            "acc_grads": view.replace(call_each(_gather, calls)),
-            "spent": jnp.where(present & ~skip, go, node.own["spent"]),
+            "acc_grads": view.replace(totals),
+            "spent": jnp.where(present & ~skip, go, node.state["spent"]),
             "skip_state": in_stored_form(
-                skip_state, node.own["skip_state"], "should_skip_update_fn's info", grads, scope
+                skip_state, node.state["skip_state"], "should_skip_update_fn's info", grads, ctx
             ),
         }
-        inner = advance_if(go, self.opt, self._totals(grads, own, scope), node.parts[0], scope)
-        return Node(own, (inner,), (go, made))
+        inner = update_state_if(
+            go, self.opt, self._totals(grads, state, ctx), node.children[0], ctx.child()
+        )
+        return Node(state, (inner,), (go, made))
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        go, made = node.note
-        totals = self._totals(grads, node.own, scope)
-        return emit_if(go, self.opt, totals, node.parts[0], scope.replace(count=made))
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        go, made = node.aux
+        totals = self._totals(grads, node.state, ctx)
+        return updates_if(go, self.opt, totals, node.children[0], ctx.child().replace(count=made))
 
-    def _totals(self, grads: Leaves, own: Any, scope: Scope) -> Leaves:
-        view = scope.stored(own["acc_grads"])
+    def _totals(self, grads: Leaves, state: Any, ctx: Context) -> Leaves:
+        view = ctx.stored(state["acc_grads"])
         return {i: cast(view[i], working_dtype(g.dtype)) for i, g in grads.items()}
 
-    def _should_skip(self, grads: Leaves, scope: Scope) -> tuple[Array, Any]:
+    def _should_skip(self, grads: Leaves, ctx: Context) -> tuple[Array, Any]:
         if self.should_skip_update_fn is None:
             return jnp.asarray(False), None
         ask = self.should_skip_update_fn
-        skip, info = scope.on_trees(self.name, lambda g, p: ask(g, scope.count, p), grads)
+        skip, info = call_on_trees(lambda g, p: ask(g, ctx.count, p), grads, ctx)
         message = "MultiSteps: should_skip_update_fn must return one bool first."
         chex.assert_rank(skip, 0, custom_message=message, exception_type=ValueError)
         return jnp.asarray(skip, bool), info
 
 
-def _clear_spent(totals: Leaves, spent: Array, present: np.ndarray) -> tuple[Leaves, Array]:
+def _clear_spent(
+    totals: Leaves, spent: Array, present: np.ndarray, indices: dict[int, int]
+) -> tuple[Leaves, Array]:
     """Zeroes the totals that have been used, unless all have: then it says to overwrite them.
 
     Only `None` gradients set leaves apart, so the usual step needs no flag for each leaf.
     """
     restart = jnp.all(spent, where=present)
-    kept, indices = ~spent, leaf_indices(totals)
 
     def cleared() -> Leaves:
-        return {i: zero_unless(pick(kept, indices[i]), total) for i, total in totals.items()}
+        kept = PerLeaf(~spent, indices).each
+        return {i: zero_unless(kept[i], total) for i, total in totals.items()}
 
     mixed = jnp.any(spent, where=present) & ~restart
-    return jax.lax.cond(mixed, cleared, lambda: totals), restart
+    return cond(mixed, cleared, lambda: totals), restart
 
 
 @jax.jit

@@ -2,20 +2,23 @@
 
 import functools
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.fields import hyper
-from gradtx.core.hyper import Hyper, Schedule, is_setting, value_at
-from gradtx.core.layout import Layout
-from gradtx.core.leaves import fill_like
-from gradtx.core.link import Node, Role
-from gradtx.core.module import data, static
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.context import Context
+from gradtx.core.effects import check_is_direction
+from gradtx.core.functions import call_on_leaves, refuse_stacked
+from gradtx.core.module.base import data, static
+from gradtx.core.module.fields import hyper
+from gradtx.core.module.hyper import Hyper, Schedule, is_setting, value_at
+from gradtx.core.protocol import Node
+from gradtx.core.storage.slots import replacing
 from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.trees.layout import Layout, Leaves
+from gradtx.core.trees.leaves import fill_like
 from gradtx.numerics import cast, safe_divide, widen, widest_real_dtype, working_dtype
 from gradtx.rules.adaption import adapted_rate
 from gradtx.rules.scaling import ASCENT_HINT
@@ -43,104 +46,98 @@ class adapt_learning_rate(GradientTransformation):
     1.5
     """
 
-    direction: GradientTransformation = data(convert=as_transformation)
+    direction: GradientTransformation = data(
+        convert=lambda tx: check_is_direction(as_transformation(tx))
+    )
     learning_rate: Hyper = hyper(at_least=0, hint=ASCENT_HINT)
     lr_alpha: Hyper = hyper(0.01, at_least=0)
     _: KW_ONLY
     normalized: bool = static(True)
     per_leaf: bool = static(False)
 
-    role: ClassVar[Role] = Role.RATE
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if any(link.role is Role.RATE for link in self.direction.walk()):
-            raise ValueError(
-                f"{self.name}: {self.direction.name} has a learning rate of its own, so its steps "
-                "would be turned uphill. Pass a direction, such as scale_by_adam() or trace(0.9)."
-            )
+    returns = "step"
+    stateful = True
 
     @property
-    def stateful(self) -> bool:
-        return True
-
-    @property
-    def tree_wide(self) -> bool:
+    def couples_leaves(self) -> bool:
         return not self.per_leaf
 
     @property
     def flips_sign(self) -> bool | None:
         return True
 
-    def current(self, field: str, own: Any, count: Array) -> Hyper:
+    def current_value(self, field: str, state: Any, count: Array) -> Hyper:
         if field != "learning_rate":
-            return super().current(field, own, count)
-        rates, bases = Layout(own["rate"]), Layout(own["base"]).leaves
+            return super().current_value(field, state, count)
+        rates, bases = Layout(state["rate"]), Layout(state["base"]).leaves
         kept = [i for i, rate in enumerate(rates.leaves) if rate is not None]
         settings = rates.spread(Layout(self.learning_rate, is_setting), kept, field)
         return rates.build(
             {i: _rebased(rates.leaves[i], bases[i], settings[i], count) for i in kept}
         )
 
-    def start(self, scope: Scope) -> Any:
-        params = scope.require_params(self.name)
+    def init_state(self, ctx: Context) -> Any:
+        params = ctx.require_params()
+        refuse_stacked(params if self.per_leaf else (), ctx)
         zeros = {i: fill_like(p, 0, working_dtype(p.dtype)) for i, p in params.items()}
         rates = {}
         for key, group in self._groups(zeros).items():
             dtype = widest_real_dtype(group.values())
             rates[key] = cast(
-                scope.scalar(self._setting("learning_rate", key, scope), "learning_rate"), dtype
+                ctx.scalar(self._setting("learning_rate", key, ctx), "learning_rate"), dtype
             )
-        rate = scope.layout.build(rates) if self.per_leaf else rates[0]
+        rate = ctx.plan.layout.build(rates) if self.per_leaf else rates[0]
         # No rate has a base of 0, so the first step reads `learning_rate` and carries its gradient.
         base = jax.tree.map(jnp.zeros_like, rate)
-        return {"rate": rate, "base": base, "previous": scope.layout.build(zeros)}
+        return {"rate": rate, "base": base, "previous": ctx.plan.layout.build(zeros)}
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        inner = self.direction.advance(grads, node.parts[0], scope)
-        directions = self.direction.emit(grads, inner, scope)
-        previous, rates, bases = self._views(node, scope)
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        inner = self.direction.update_state(grads, node.children[0], ctx.child())
+        directions = self.direction.compute_updates(grads, inner, ctx.child())
+        previous, rates, bases = self._views(node, ctx)
         new_previous: Leaves = {}
         new_rates, new_bases = {}, {}
         for key, group in self._groups({i: grads[i] for i in directions}).items():
-            old = {i: scope.check_stored(previous[i], g, i) for i, g in group.items()}
-            setting = self._setting("learning_rate", key, scope)
-            new_bases[key] = cast(scope.scalar(setting, "learning_rate"), rates[key].dtype)
-            rate = _rebased(rates[key], bases[key], setting, scope.count)
-            alpha = scope.scalar(self._setting("lr_alpha", key, scope), "lr_alpha")
+            old = {i: ctx.check_stored(previous[i], g, i) for i, g in group.items()}
+            setting = self._setting("learning_rate", key, ctx)
+            new_bases[key] = cast(ctx.scalar(setting, "learning_rate"), rates[key].dtype)
+            rate = _rebased(rates[key], bases[key], setting, ctx.count)
+            alpha = ctx.scalar(self._setting("lr_alpha", key, ctx), "lr_alpha")
             # The step went along −d. The sign is put on α, which spares a pass over d.
             adapt = functools.partial(_adapt, rate, alpha=-alpha, normalized=self.normalized)
-            new_rates[key] = rate = scope.on_whole_leaves(self.name, adapt, group, old)
-            # Reading the new rate makes XLA finish with the old direction before overwriting it.
+            new_rates[key] = call_on_leaves(adapt, ctx, group, old)
             new_previous |= {
-                i: jnp.where(rate < 0, 0, directions[i]).astype(previous[i].dtype) for i in group
+                i: replacing(previous[i], directions[i], new_rates[key]) for i in group
             }
-        own = {
+        state = {
             "rate": rates.replace(new_rates),
             "base": bases.replace(new_bases),
             "previous": previous.replace(new_previous),
         }
-        return Node(own, (inner,))
+        return Node(state, (inner,))
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        _, rates, _ = self._views(node, scope)
-        directions = self.direction.emit(grads, node.parts[0], scope)
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        _, rates, _ = self._views(node, ctx)
+        directions = self.direction.compute_updates(grads, node.children[0], ctx.child())
         return {i: _step(rates[i if self.per_leaf else 0], d) for i, d in directions.items()}
 
     def _groups(self, leaves: Leaves) -> dict[int, Leaves]:
         """The leaves that share each rate, by the rate's position in its tree."""
         return {i: {i: leaf} for i, leaf in leaves.items()} if self.per_leaf else {0: leaves}
 
-    def _setting(self, field: str, key: int, scope: Scope) -> Hyper:
+    def _setting(self, field: str, key: int, ctx: Context) -> Hyper:
         value = Layout(getattr(self, field), is_setting)
         if not self.per_leaf or value.paths == [()]:
             return value.tree
-        return scope.layout.spread(value, [key], f"{scope.name}: {field}")[key]
+        return ctx.plan.layout.spread(value, [key], f"{ctx.plan.name}: {field}")[key]
 
-    def _views(self, node: Node, scope: Scope) -> tuple[Any, Any, Any]:
-        of_rates = scope if self.per_leaf else scope.replace(layout=Layout(0.0))
-        rates, bases = (of_rates.stored(node.own[name]) for name in ("rate", "base"))
-        return scope.stored(node.own["previous"]), rates, bases
+    def _views(self, node: Node, ctx: Context) -> tuple[Any, Any, Any]:
+        layout, what = (
+            ctx.plan.layout if self.per_leaf else Layout(0.0),
+            f"{ctx.plan.name}: the state",
+        )
+        rates, bases = (layout.view(node.state[name], what) for name in ("rate", "base"))
+        return ctx.stored(node.state["previous"]), rates, bases
 
 
 def _rebased(rate: Array, base: Array, setting: Hyper, count: Array) -> Array:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx.combinators.linesearch import Line, LineSearch, excess
-from gradtx.core.fields import hyper, whole
-from gradtx.core.hyper import Hyper
-from gradtx.core.module import static
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import hyper, integer
+from gradtx.core.module.hyper import Hyper
 from gradtx.numerics import safe_power, straight_through
 
 
@@ -32,7 +32,7 @@ class scale_by_backtracking_linesearch(LineSearch):
         verbose: Whether to print failures.
     """
 
-    max_backtracking_steps: int = whole(at_least=0)
+    max_backtracking_steps: int = integer(at_least=0)
     slope_rtol: Hyper = hyper(1e-4, at_least=0)
     decrease_factor: Hyper = hyper(0.8, at_least=0, at_most=1)
     increase_factor: Hyper = hyper(1.5, at_least=0, infinite=True)
@@ -69,11 +69,11 @@ class scale_by_backtracking_linesearch(LineSearch):
         trials, value, error = lax.while_loop(unfinished, attempt, begin)
         stuck = jnp.isinf(error)
         rate = jnp.where(stuck, 0, rate_of(trials - 1))
-        own = {"learning_rate": rate, "num_linesearch_steps": trials, "decrease_error": error}
+        state = {"learning_rate": rate, "num_linesearch_steps": trials, "decrease_error": error}
         if self.store_grad:
-            value, own["grad"] = jax.value_and_grad(line.loss)(line.point(rate))
+            value, state["grad"] = jax.value_and_grad(line.loss)(line.point(rate))
         else:
             value = straight_through(jnp.where(stuck, untried, value), line.loss(line.point(rate)))
         if self.verbose:
-            self.report(error > self.atol, line, own)
-        return own | {"value": value}
+            self.report(error > self.atol, line, state)
+        return state | {"value": value}

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gradtx.core.link import Node, Role
-from gradtx.core.module import data, static
-from gradtx.core.reach import reach, touched_by, unread
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.context import Context
+from gradtx.core.module.base import data, static
+from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.trees.layout import Leaves
 
 
 def as_transformations(links: Iterable[Any]) -> tuple[GradientTransformation, ...]:
@@ -23,7 +23,7 @@ class Chain(GradientTransformation):
     aliases: tuple[tuple[str, str], ...] = static(())
     """Pairs of a `link.field` and the name that this optimizer has for it."""
 
-    takes_rows = True
+    supports_sparse = sequential = True
 
     @property
     def name(self) -> str:
@@ -34,35 +34,30 @@ class Chain(GradientTransformation):
         flips = [link.flips_sign for link in self.links]
         return None if None in flips else flips.count(True) % 2 == 1
 
-    def part_names(self) -> Sequence[str | None]:
-        return self.names or super().part_names()
+    def child_names(self) -> Sequence[str | None]:
+        return self.names or super().child_names()
 
-    def scopes(self, scope: Scope) -> list[Scope]:
-        if not any(link.role is Role.FREEZE for link in self.walk()):
-            return self.routes(scope)
-        reaches = [reach(link, scope) for link in self.links]
-        scopes, frozen = [], frozenset[int]()
-        for position, own in enumerate(reaches):
-            ahead = [entry for later in reaches[position:] for entry in later]
-            scopes.append(scope.only(scope.members - frozen - unread(ahead)))
-            frozen |= touched_by(own, Role.FREEZE)
-        return scopes
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        nodes = list(node.children)
+        active = [n for n, plan in enumerate(ctx.plan.children) if plan.has_state_update]
+        for n in range(active[-1] + 1 if active else 0):
+            inner = ctx.child(n)
+            nodes[n] = self.links[n].update_state(inner.select(grads), nodes[n], inner)
+            if n != active[-1]:
+                grads = self._through(n, grads, nodes, inner)
+        return node._replace(children=tuple(nodes))
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        nodes = list(node.parts)
-        busy = [position for position, link in enumerate(self.links) if not link.inert]
-        for position, (link, inner) in enumerate(zip(self.links, self.scopes(scope), strict=True)):
-            grads = inner.select(grads)
-            nodes[position] = link.advance(grads, nodes[position], inner)
-            if not busy or position == busy[-1]:
-                break
-            grads = link.emit(grads, nodes[position], inner)
-        return node._replace(parts=tuple(nodes))
-
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        for link, part, inner in zip(self.links, node.parts, self.scopes(scope), strict=True):
-            grads = link.emit(inner.select(grads), part, inner)
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        for n in range(len(self.links)):
+            grads = self._through(n, grads, node.children, ctx.child(n))
         return grads
+
+    def _through(self, n: int, grads: Leaves, nodes: Sequence[Node], inner: Any) -> Leaves:
+        """The output of link n. A freeze that holds at this step holds for later links too."""
+        updates = self.links[n].compute_updates(inner.select(grads), nodes[n], inner)
+        for plan, node in zip(inner.plan.parent.children[:n], nodes, strict=False):
+            updates = plan.pause(updates, node) if plan.paused else updates
+        return updates
 
     def __repr__(self) -> str:
         shown = zip(self.names, self.links, strict=True) if self.names else self.links

@@ -1,16 +1,20 @@
 """Transformations that act on some steps only."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from gradtx.combinators.counts import as_counted
-from gradtx.combinators.gate import advance_if, emit_if
-from gradtx.core.link import Node
-from gradtx.core.module import data, static
-from gradtx.core.scope import Leaves, Scope
+from gradtx.combinators.gate import update_state_if, updates_if
+from gradtx.core.context import Context
+from gradtx.core.effects import Effect
+from gradtx.core.module.base import data, static
+from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation
+from gradtx.core.trees.layout import Leaves
+from gradtx.numerics import widen
 
 
 class conditionally_mask(GradientTransformation):
@@ -29,25 +33,39 @@ class conditionally_mask(GradientTransformation):
     should_transform_fn: Callable[..., Array] = static()
     forward_extra_args: bool = static(False)
 
-    takes_rows = True
+    supports_sparse = skips_steps = True
 
-    def takes(self, keyword: str) -> bool:
+    def accepts(self, keyword: str, extra: Mapping[str, Any]) -> bool:
         return self.forward_extra_args
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        extra = scope.extra if self.forward_extra_args else {}
-        go = jnp.asarray(self.should_transform_fn(scope.count, **extra), bool)
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        extra, inner = ctx.extra if self.forward_extra_args else {}, ctx.child()
+        go = jnp.asarray(self.should_transform_fn(ctx.count, **extra), bool)
         if go.shape:
-            raise scope.error(f"should_transform_fn must return one bool, got shape {go.shape}.")
-        return Node(None, (advance_if(go, self.inner, grads, node.parts[0], scope),), go)
+            raise ctx.plan.error(f"should_transform_fn must return one bool, got shape {go.shape}.")
+        child = update_state_if(go, self.inner, inner.select(grads), node.children[0], inner)
+        return Node(None, (child,), go)
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        return emit_if(node.note, self.inner, grads, node.parts[0], scope)
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        inner = ctx.child()
+        return updates_if(node.aux, self.inner, inner.select(grads), node.children[0], inner)
 
 
 class conditionally_transform(conditionally_mask):
-    """Like `conditionally_mask`, but on the other steps its input passes unchanged."""
+    """Like `conditionally_mask`, but on the other steps its input passes unchanged.
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        updates = super().emit(grads, node, scope)
-        return {i: jnp.where(node.note, u, grads[i].astype(u.dtype)) for i, u in updates.items()}
+    A `freeze` inside holds its leaves still on the steps that apply it, and only on those.
+    """
+
+    conditional = True
+
+    def combine_effects(self, given: Effect, inner: list[Effect]) -> Effect:
+        (applied,) = inner
+        known = applied if applied.moves else given
+        return known._replace(
+            moves=max(given.moves, applied.moves), decays=max(given.decays, applied.decays)
+        )
+
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        updates = super().compute_updates(grads, node, ctx)
+        return {i: jnp.where(node.aux, updates.get(i, 0), widen(g)) for i, g in grads.items()}

@@ -3,13 +3,15 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from gradtx.core.link import Node
-from gradtx.core.module import data, static
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.context import Context
+from gradtx.core.module.base import data, static
+from gradtx.core.protocol import Node
+from gradtx.core.storage.vectors import PerLeaf, elements, new_vector
 from gradtx.core.transformation import GradientTransformation, as_transformation
-from gradtx.core.vectors import among, spread, vector_length
+from gradtx.core.trees.layout import Leaves
 from gradtx.numerics import increment
 
 
@@ -22,29 +24,35 @@ class count_per_leaf(GradientTransformation):
 
     inner: GradientTransformation = data(convert=as_transformation)
 
-    takes_rows = True
+    supports_sparse = True
+    stateful = True
 
-    @property
-    def stateful(self) -> bool:
-        return True
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in (link.name for link in self.inner.walk() if link.skips_steps):
+            raise ValueError(
+                f"count_per_leaf would count the calls that {name} skips. Put it inside: "
+                f"{name}(count_per_leaf(...), ...)."
+            )
 
-    def start(self, scope: Scope) -> Any:
-        return {"steps": jnp.zeros(vector_length(scope.layout), jnp.int32)}
+    def init_state(self, ctx: Context) -> Any:
+        return new_vector("steps", np.int32(0), ctx.plan.layout)
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        steps = node.own["steps"]
-        active = among(grads, steps, scope.layout, scope.name)
-        node = node._replace(own={"steps": jnp.where(active, increment(steps), steps)})
-        inner = self.inner.advance(grads, node.parts[0], _counted(node, scope))
-        return node._replace(parts=(inner,))
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        steps, indices = node.state["steps"], elements(grads, node.state, "steps", ctx.plan)
+        active = np.isin(np.arange(len(steps)), list(indices.values()))
+        state = node.state | {"steps": jnp.where(active, increment(steps), steps)}
+        inner = self.inner.update_state(grads, node.children[0], _counted(grads, state, ctx))
+        return Node(state, (inner,))
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        return self.inner.emit(grads, node.parts[0], _counted(node, scope))
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        return self.inner.compute_updates(grads, node.children[0], _counted(grads, node.state, ctx))
 
 
-def _counted(node: Node, scope: Scope) -> Scope:
+def _counted(grads: Leaves, state: Any, ctx: Context) -> Context:
     # A count is still 0 only in a step that an enclosing link discards.
-    return scope.replace(leaf_steps=spread(jnp.maximum(node.own["steps"], 1), scope.members))
+    steps = PerLeaf(jnp.maximum(state["steps"], 1), elements(grads, state, "steps", ctx.plan))
+    return ctx.child().replace(leaf_steps=steps)
 
 
 class Counted(GradientTransformation):
@@ -54,26 +62,25 @@ class Counted(GradientTransformation):
     period: int | None = static(None)
     """The number of updates after which it is restarted."""
 
-    takes_rows = True
+    supports_sparse = True
+    stateful = True
 
-    @property
-    def stateful(self) -> bool:
-        return True
+    def inner_count(self, state: Any, count: Array) -> Array:
+        return state["applied"]
 
-    def own_count(self, own: Any, count: Array) -> Array:
-        return own["applied"]
-
-    def start(self, scope: Scope) -> Any:
+    def init_state(self, ctx: Context) -> Any:
         return {"applied": jnp.zeros((), jnp.int32)}
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        count = node.own["applied"]
-        inner = self.inner.advance(grads, node.parts[0], scope.replace(count=count))
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        count = node.state["applied"]
+        inner = self.inner.update_state(grads, node.children[0], ctx.child().replace(count=count))
         applied = increment(count) if self.period is None else increment(count) % self.period
         return Node({"applied": applied}, (inner,), count)
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        return self.inner.emit(grads, node.parts[0], scope.replace(count=node.note))
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        return self.inner.compute_updates(
+            grads, node.children[0], ctx.child().replace(count=node.aux)
+        )
 
     def __repr__(self) -> str:
         return repr(self.inner)

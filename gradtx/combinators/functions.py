@@ -1,59 +1,64 @@
 """Links made from a user's functions of whole trees."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY
+from typing import Any
 
 import jax
 from jax import Array
 
 from gradtx.combinators.chain import chain
-from gradtx.core.link import Node, Role
-from gradtx.core.module import static
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.context import Context
+from gradtx.core.effects import as_returns
+from gradtx.core.functions import call_on_leaves, call_on_trees, from_tree
+from gradtx.core.module.base import static
+from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation
+from gradtx.core.trees.layout import Leaves
 from gradtx.numerics import widen
-from gradtx.tree import PyTree
 
 
-class stateless(GradientTransformation):
-    """The link that outputs `f(updates, params)`. `params` is `None` if `update` got none."""
+class _Function(GradientTransformation):
+    f: Callable[[Any, Any], Any] = static()
+    _: KW_ONLY
+    returns: str | None = static(None, convert=as_returns)
 
-    f: Callable[[PyTree, PyTree], PyTree] = static()
-
-    role: ClassVar[Role] = Role.UNKNOWN
-
-    @property
-    def tree_wide(self) -> bool:
-        return True
-
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        result = scope.only(grads).on_trees(self.name, self.f, grads)
-        return scope.leaves(result, grads, f"the result of {self.name}")
+    decays = preserves_zero = zeroes = None
 
 
-class stateless_with_tree_map(GradientTransformation):
-    """The link that outputs `f(update, param)` for each leaf."""
+class stateless(_Function):
+    """The link that outputs `f(updates, params)`. `params` is `None` if `update` got none.
 
-    f: Callable[[Array, Any], Array] = static()
+    `returns` declares whether that is a "step", a "direction" or a "gradient", as for a `Rule`.
+    """
 
-    role: ClassVar[Role] = Role.UNKNOWN
+    couples_leaves = True
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        def call(grad: Leaves, param: Leaves) -> Leaves:
-            return {i: self.f(*jax.tree.map(widen, (g, param.get(i)))) for i, g in grad.items()}
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        result = call_on_trees(self.f, grads, ctx, two_leaves=True)
+        return from_tree(result, grads, f"the result of {self.name}", ctx)
 
-        params = scope.params or {}
-        each = [({i: g}, {i: params.get(i)}) for i, g in grads.items()]
-        return dict(scope.on_whole_leaves(self.name, call, *pair).popitem() for pair in each)
+
+class stateless_with_tree_map(_Function):
+    """The link that outputs `f(update, param)` for each leaf. `returns` is that of `stateless`."""
+
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        def call(grad: Leaves, param: Leaves) -> Array:
+            ((i, g),) = grad.items()
+            f = jax.vmap(self.f) if i in ctx.stacked else self.f
+            return f(*jax.tree.map(widen, (g, param[i])))
+
+        params = ctx.params or {}
+        return {i: call_on_leaves(call, ctx, {i: g}, {i: params.get(i)}) for i, g in grads.items()}
 
 
 class _IgnoredArguments(GradientTransformation):
-    takes_rows = True
+    supports_sparse = True
 
-    def takes(self, keyword: str) -> bool:
+    def accepts(self, keyword: str, extra: Mapping[str, Any]) -> bool:
         return True
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
         return grads
 
 

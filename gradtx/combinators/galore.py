@@ -1,21 +1,22 @@
 """An optimizer's state, kept in a few directions of each matrix."""
 
-import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.fields import hyper, whole
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaves import fill_like
-from gradtx.core.link import Node
-from gradtx.core.matrices import DimensionNumbers, as_matrix_axes
-from gradtx.core.module import data, static
-from gradtx.core.scope import Leaves, Scope
+from gradtx.backend.shards import spread_like
+from gradtx.core.context import Context
+from gradtx.core.effects import check_is_direction
+from gradtx.core.functions import refuse_stacked
+from gradtx.core.module.base import data, static
+from gradtx.core.module.fields import hyper, integer
+from gradtx.core.module.hyper import Hyper
+from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation, as_transformation
-from gradtx.linalg import adjoint, decompose
+from gradtx.core.trees.layout import Leaves
+from gradtx.core.trees.leaves import fill_like
+from gradtx.linalg import adjoint, svd
 from gradtx.numerics import (
     computed_if,
     gathered,
@@ -24,8 +25,8 @@ from gradtx.numerics import (
     widen,
     working_dtype,
 )
-from gradtx.numerics.shards import spread_like
 from gradtx.rules.adam import scale_by_adam
+from gradtx.rules.matrices import DimensionNumbers, as_matrix_axes
 
 _NO_DERIVATIVE = (
     "GaLore cannot be differentiated through its gradients, since singular vectors have no "
@@ -34,12 +35,7 @@ _NO_DERIVATIVE = (
 
 
 def _as_base(tx: Any) -> GradientTransformation:
-    base = scale_by_adam() if tx is None else as_transformation(tx)
-    if base.flips_sign:
-        raise ValueError(
-            f"must be a direction with no rate, like scale_by_adam(), got {base.name}."
-        )
-    return base
+    return scale_by_adam() if tx is None else check_is_direction(as_transformation(tx))
 
 
 class scale_by_galore(GradientTransformation):
@@ -54,55 +50,56 @@ class scale_by_galore(GradientTransformation):
             are projected, and the others reach `base_optimizer` whole.
     """
 
-    rank: int = whole(128)
-    update_proj_gap: int = whole(200)
+    rank: int = integer(128)
+    update_proj_gap: int = integer(200)
     scale: Hyper = hyper(1.0, at_least=0)
     base_optimizer: GradientTransformation = data(None, convert=_as_base)
     weight_dimension_numbers: Any = static(None, convert=lambda x: as_matrix_axes(x, "plain"))
 
-    @property
-    def stateful(self) -> bool:
-        return True
+    returns = "direction"
+    stateful = reshapes_state = True
 
-    has_odd_slots = True
+    def _axes(self, ctx: Context) -> dict[int, Any]:
+        labels = ctx.plan.labels["weight_dimension_numbers"]
+        return {i: labels[i] for i in ctx.plan.leaves if labels[i]}
 
-    def _axes(self, scope: Scope) -> dict[int, Any]:
-        labels = scope.labels(self.weight_dimension_numbers, "weight_dimension_numbers")
-        return {i: axes for i, axes in labels.items() if axes}
+    def _blanks(self, ctx: Context) -> dict[int, tuple[Array, Array]]:
+        params = ctx.require_params()
+        refuse_stacked(self._axes(ctx), ctx)
+        return {i: _blank(params[i], axes, self.rank) for i, axes in self._axes(ctx).items()}
 
-    def _blanks(self, scope: Scope) -> dict[int, tuple[Array, Array]]:
-        params = scope.require_params(self.name)
-        return {i: _blank(params[i], axes, self.rank) for i, axes in self._axes(scope).items()}
+    def inner_context(self, ctx: Context, inner: Context) -> Context:
+        if ctx.params is None:
+            return inner
+        small = {i: low for i, (_, low) in self._blanks(ctx).items()}
+        return inner.replace(params=ctx.require_params() | small)
 
-    def scopes(self, scope: Scope) -> list[Scope]:
-        small = {i: low for i, (_, low) in self._blanks(scope).items()}
-        return [scope.replace(params=scope.require_params(self.name) | small)]
-
-    def start(self, scope: Scope) -> Any:
+    def init_state(self, ctx: Context) -> Any:
         return {
-            "projector": scope.layout.build({i: x for i, (x, _) in self._blanks(scope).items()})
+            "projector": ctx.plan.layout.build({i: x for i, (x, _) in self._blanks(ctx).items()})
         }
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        view, due = scope.stored(node.own["projector"]), scope.count % self.update_proj_gap == 0
-        axes, inner = self._axes(scope), scope.replace(params=None)
-        scope.refuse_shards(self.name, axes.keys() & grads.keys())
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        view, due = ctx.stored(node.state["projector"]), ctx.count % self.update_proj_gap == 0
+        axes, inner = self._axes(ctx), ctx.replace(params=None).child()
+        if ctx.shards:
+            ctx.shards.refuse(ctx.plan, axes.keys() & grads.keys())
         projectors, small = {}, dict(grads)
         for i in axes.keys() & grads.keys():
-            stored = scope.check_stored(
+            stored = ctx.check_stored(
                 view[i], _blank.eval_shape(grads[i], axes[i], self.rank)[0], i
             )
             projectors[i], small[i] = _project(grads[i], gathered(stored), due, axes[i])
-        part = self.base_optimizer.advance(small, node.parts[0], inner)
-        updates = self.base_optimizer.emit(small, part, inner)
-        scales = scope.per_leaf(self.scale, "scale", {i: grads[i] for i in projectors})
+        part = self.base_optimizer.update_state(small, node.children[0], inner)
+        updates = self.base_optimizer.compute_updates(small, part, inner)
+        scales = ctx.per_leaf(self.scale, "scale", {i: grads[i] for i in projectors})
         for i in projectors.keys() & updates.keys():
             updates[i] = _restore(updates[i], projectors[i], scales[i], axes[i], grads[i].shape)
         projectors = {i: sharded_like(x, view[i]) for i, x in projectors.items()}
         return Node({"projector": view.replace(projectors)}, (part,), updates)
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        return {i: sharded_like(update, grads[i]) for i, update in node.note.items()}
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        return {i: sharded_like(update, grads[i]) for i, update in node.aux.items()}
 
 
 def _is_tall(axes: DimensionNumbers, shape: tuple[int, ...]) -> bool:
@@ -126,8 +123,7 @@ def _project(g: Array, projector: Array, due: Array, axes: DimensionNumbers) -> 
     stack, tall = axes.split(widen(g)), _is_tall(axes, g.shape)
 
     def singular_vectors() -> Array:
-        svd = functools.partial(jnp.linalg.svd, full_matrices=False)
-        left, _, right = decompose(svd, refuse_derivatives(stack, _NO_DERIVATIVE))
+        left, _, right = svd(refuse_derivatives(stack, _NO_DERIVATIVE))
         return (left if tall else adjoint(right))[..., : projector.shape[-1]]
 
     projector = computed_if(due | ~projector[..., 0].any(), singular_vectors, projector)

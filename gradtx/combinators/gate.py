@@ -1,5 +1,6 @@
 """Running a transformation on some steps only, without leaving its buffers."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,44 +8,48 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from gradtx.core.layout import Layout
-from gradtx.core.link import Link, Node, first_node
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.context import Context
+from gradtx.core.protocol import Node, Transformation, init_node
+from gradtx.core.trees.layout import Layout, Leaves
 from gradtx.numerics import sharded_like
-from gradtx.numerics.batches import call_each
 
 
-def advance_if(go: Array, inner: Link, grads: Leaves, node: Node, scope: Scope) -> Node:
-    """`inner`'s next node if `go`, and else its old state with zeros for notes."""
-    # Jitted so that asking for the notes' shapes does not trace the step a second time.
-    advance = jax.jit(lambda: inner.advance(grads, node, scope))
-    shapes = advance.eval_shape()
-    return lax.cond(go, advance, lambda: _with_blank_notes(node, shapes))
+def update_state_if(
+    go: Array, inner: Transformation, grads: Leaves, node: Node, ctx: Context
+) -> Node:
+    """`inner`'s next node if `go`, and else its old state with zeros for `aux`."""
+    step = functools.partial(inner.update_state, grads, node, ctx)
+    if not isinstance(go, jax.core.Tracer):
+        return step() if go else _with_blank_aux(node, jax.eval_shape(step))
+    # Jitted so that asking for the shapes does not trace the step a second time.
+    traced_once = jax.jit(step)
+    shapes = traced_once.eval_shape()
+    return lax.cond(go, traced_once, lambda: _with_blank_aux(node, shapes))
 
 
-def emit_if(go: Array, inner: Link, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+def updates_if(go: Array, inner: Transformation, grads: Leaves, node: Node, ctx: Context) -> Leaves:
     """`inner`'s updates if `go`, and else zeros."""
-    inner, grads, node, params = _derivative_if(go, (inner, grads, node, scope.params))
-    updates = inner.emit(grads, node, scope.replace(params=params))
-    return call_each(zero_unless, {i: (go, update) for i, update in updates.items()})
+    inner, grads, node, params = _derivative_if(go, (inner, grads, node, ctx.params))
+    updates = inner.compute_updates(grads, node, ctx.replace(params=params))
+    return {i: zero_unless(go, update) for i, update in updates.items()}
 
 
-def restart_if(go: Array, inner: Link, node: Node, scope: Scope) -> Node:
+def restart_if(go: Array, inner: Transformation, node: Node, ctx: Context) -> Node:
     """`inner`'s first state if `go`, and else its present one."""
 
     def pick(first: Array, now: Array) -> Array:
         return jnp.where(go, sharded_like(first, now), now)
 
     def choose(first: Node, now: Node) -> Node:
-        layout = Layout(now.own)
-        fresh = layout.view(first.own, f"{scope.name}: a new state")
-        own = {
+        layout = Layout(now.state)
+        fresh = layout.view(first.state, f"{ctx.plan.name}: a new state")
+        state = {
             i: x if x is None or fresh[i] is None else jax.tree.map(pick, fresh[i], x)
             for i, x in enumerate(layout.leaves)
         }
-        return Node(layout.build(own), tuple(map(choose, first.parts, now.parts)))
+        return Node(layout.build(state), tuple(map(choose, first.children, now.children)))
 
-    return choose(first_node(inner, scope.replace(count=jnp.zeros_like(scope.count))), node)
+    return choose(init_node(inner, ctx.replace(count=jnp.zeros_like(ctx.count))), node)
 
 
 @jax.jit
@@ -52,9 +57,9 @@ def zero_unless(go: Array, update: Array) -> Array:
     return jnp.where(go, update, 0)
 
 
-def _with_blank_notes(node: Node, shapes: Node) -> Node:
-    parts = tuple(map(_with_blank_notes, node.parts, shapes.parts))
-    return Node(node.own, parts, jax.tree.map(jnp.zeros_like, shapes.note))
+def _with_blank_aux(node: Node, shapes: Node) -> Node:
+    children = tuple(map(_with_blank_aux, node.children, shapes.children))
+    return Node(node.state, children, jax.tree.map(jnp.zeros_like, shapes.aux))
 
 
 @jax.custom_jvp

@@ -5,13 +5,19 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.fields import hyper
-from gradtx.core.hyper import Hyper
+from gradtx.core.effects import Effect, ask_for_returns
 from gradtx.core.leaf import Leaf
-from gradtx.core.module import FieldError, data, static
+from gradtx.core.module.base import FieldError, data, static
+from gradtx.core.module.fields import hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.numerics import norm, safe_divide, sign, total, whole_size
+
+
+def _or_declare(tx: Rule) -> str:
+    rules = [x for x in tx.walk() if isinstance(x, Rule) and x.stages == [None]]
+    return f" Or else: {ask_for_returns(rules[0])}" if rules else ""
 
 
 class graft(Rule):
@@ -31,17 +37,30 @@ class graft(Rule):
     _: KW_ONLY
     flip: bool | None = static(None)
 
+    returns = "gradient"
+    supports_sparse = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         signs = self.inner.flips_sign, self.magnitude.flips_sign
         if self.flip is None and None in signs:
-            raise FieldError(self.name, "flip", "must be given: whether to negate inner's output.")
+            problem = "must be given: whether to negate inner's output."
+            raise FieldError(self.name, "flip", problem + _or_declare(self))
         if self.flip is None:
             vars(self)["flip"] = signs == (False, True)
 
     @property
     def flips_sign(self) -> bool | None:
         return None if self.inner.flips_sign is None else self.inner.flips_sign != self.flip
+
+    def combine_effects(self, given: Effect, inner: list[Effect]) -> Effect:
+        direction, length = inner
+        known = direction if direction.kind == "step" or length.kind != "step" else length
+        return known._replace(
+            undeclared=None if known.kind == "step" else direction.undeclared or length.undeclared,
+            moves=min(direction.moves, length.moves),
+            decays=min(direction.decays, length.moves),
+        )
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         return {"ratio": safe_divide(norm(leaf.magnitude), norm(leaf.inner))}
@@ -68,12 +87,17 @@ class cautious(Rule):
     _: KW_ONLY
     makes_steps: bool | None = static(None)
 
+    returns = "gradient"
+    supports_sparse = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.makes_steps is None:
             vars(self)["makes_steps"] = self.inner.flips_sign
         if self.makes_steps is None:
-            raise FieldError(self.name, "makes_steps", f"must be given for {self.inner.name}.")
+            raise FieldError(
+                self.name, "makes_steps", f"must be given for {self.inner.name}.{_or_declare(self)}"
+            )
 
     def agrees(self, g: Array, leaf: Leaf) -> Array:
         # Signs, since the product of two small numbers may underflow.

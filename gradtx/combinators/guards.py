@@ -4,18 +4,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from gradtx.combinators.gate import advance_if, emit_if
-from gradtx.core.fields import hyper
-from gradtx.core.hyper import Hyper
-from gradtx.core.link import Node
-from gradtx.core.module import data
-from gradtx.core.scope import Leaves, Scope
+from gradtx.backend.shards import spanned_axes
+from gradtx.combinators.gate import update_state_if, updates_if
+from gradtx.core.context import Context
+from gradtx.core.functions import call_on_leaves
+from gradtx.core.module.base import data
+from gradtx.core.module.fields import hyper
+from gradtx.core.module.hyper import Hyper
+from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.trees.layout import Leaves
 from gradtx.numerics import increment
-from gradtx.numerics.shards import spanned_axes
+from gradtx.numerics.derivatives import cond
+from gradtx.numerics.reductions import count_not_finite
 from gradtx.tree import PyTree, all_finite, global_norm
 from gradtx.tree.reductions import add_leaves
 
@@ -36,42 +39,36 @@ class apply_if_finite(GradientTransformation):
     inner: GradientTransformation = data(convert=as_transformation)
     max_consecutive_errors: Hyper = hyper(at_least=0, infinite=True)
 
-    takes_rows = True
+    supports_sparse = stateful = couples_leaves = skips_steps = True
 
-    @property
-    def stateful(self) -> bool:
-        return True
+    def inner_count(self, state: Any, count: Array) -> Array:
+        return state["applied"]
 
-    @property
-    def tree_wide(self) -> bool:
-        return True
-
-    def own_count(self, own: Any, count: Array) -> Array:
-        return own["applied"]
-
-    def start(self, scope: Scope) -> Any:
-        counts = dict.fromkeys(("applied", "notfinite_count", "total_notfinite"), scope.count)
+    def init_state(self, ctx: Context) -> Any:
+        counts = dict.fromkeys(("applied", "notfinite_count", "total_notfinite"), ctx.count)
         return counts | {"last_finite": jnp.asarray(True)}
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        finite, applied = scope.on_whole_leaves(self.name, all_finite, grads), node.own["applied"]
-        in_a_row = jnp.where(finite, 0, increment(node.own["notfinite_count"]))
-        scope = scope.replace(count=applied)
-        limit = scope.scalar(self.max_consecutive_errors, "max_consecutive_errors")
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        finite, applied = call_on_leaves(all_finite, ctx, grads), node.state["applied"]
+        in_a_row = jnp.where(finite, 0, increment(node.state["notfinite_count"]))
+        ctx = ctx.replace(count=applied)
+        limit = ctx.scalar(self.max_consecutive_errors, "max_consecutive_errors")
         go = finite | (in_a_row.astype(limit.dtype) > limit)
-        total = node.own["total_notfinite"]
-        own = {
+        total = node.state["total_notfinite"]
+        state = {
             "applied": jnp.where(go, increment(applied), applied),
             "notfinite_count": in_a_row,
             "total_notfinite": jnp.where(finite, total, increment(total)),
             "last_finite": finite,
         }
-        inner = advance_if(go, self.inner, grads, node.parts[0], scope)
-        return Node(own, (inner,), (go, applied))
+        inner = update_state_if(go, self.inner, grads, node.children[0], ctx.child())
+        return Node(state, (inner,), (go, applied))
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        go, applied = node.note
-        return emit_if(go, self.inner, grads, node.parts[0], scope.replace(count=applied))
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        go, applied = node.aux
+        return updates_if(
+            go, self.inner, grads, node.children[0], ctx.child().replace(count=applied)
+        )
 
 
 def skip_not_finite(
@@ -82,21 +79,10 @@ def skip_not_finite(
     axes = spanned_axes(leaves)
 
     def count() -> Array:
-        return add_leaves(list(map(_count_not_finite, leaves)), axes).astype(jnp.int32)
+        return add_leaves(list(map(count_not_finite, leaves)), axes).astype(jnp.int32)
 
-    bad = jax.lax.cond(skip, count, lambda: jnp.zeros_like(skip, jnp.int32))
+    bad = cond(skip, count, lambda: jnp.zeros_like(skip, jnp.int32))
     return skip, {"should_skip": skip, "num_not_finite": bad}
-
-
-@jax.jit
-def _count_not_finite(x: Array) -> Array:
-    # XLA fuses a reduction with two results, so this one stores no flags.
-    flags = jnp.isnan(x).astype(jnp.int32), jnp.isinf(x).astype(jnp.int32)
-    zeros = np.int32(0), np.int32(0)
-    nans, infs = jax.lax.reduce(
-        flags, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), range(x.ndim)
-    )
-    return nans + infs
 
 
 def skip_large_updates(

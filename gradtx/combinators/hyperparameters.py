@@ -1,18 +1,18 @@
 """Reading and replacing hyperparameters by name."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from gradtx.combinators.chain import Chain
-from gradtx.core.fields import hyper_fields
-from gradtx.core.hyper import Hyper
-from gradtx.core.layout import Path
-from gradtx.core.link import Link
-from gradtx.core.module import FieldError
-from gradtx.core.state import State, as_state, unpack
+from gradtx.core.module.base import FieldError
+from gradtx.core.module.hyper import Hyper, hyper_fields
+from gradtx.core.plan import Plan, make_plan
+from gradtx.core.protocol import Transformation
+from gradtx.core.state import State, as_state, counts, unpack
+from gradtx.core.trees.layout import Path
 
-T = TypeVar("T", bound=Link)
+T = TypeVar("T", bound=Transformation)
 
 
 class _Place(NamedTuple):
@@ -24,14 +24,13 @@ class _Place(NamedTuple):
     """What its optimizer calls it."""
     field: str
     """What its link calls it."""
-    route: tuple[int, ...]
-    """The position of the part to enter at each level."""
+    plan: Plan
 
     def __str__(self) -> str:
         return "/".join((*self.owners, self.name))
 
 
-def hyperparameters(tx: Link, state: State | None = None) -> dict[str, Hyper]:
+def hyperparameters(tx: Transformation, state: State | None = None) -> dict[str, Hyper]:
     """All hyperparameters of `tx`, each under a name that `get_hyperparameter` takes.
 
     >>> gradtx.hyperparameters(gradtx.sgd(0.1, momentum=0.9))
@@ -39,10 +38,10 @@ def hyperparameters(tx: Link, state: State | None = None) -> dict[str, Hyper]:
     """
     _check_optimizer(tx, "hyperparameters")
     places, state = _places(tx), _checked_state(state, "hyperparameters")
-    return {_short_name(place, places): _read(tx, place, state) for place in places}
+    return {_short_name(place, places): _read(place, state) for place in places}
 
 
-def get_hyperparameter(tx: Link, name: str, state: State | None = None) -> Hyper:
+def get_hyperparameter(tx: Transformation, name: str, state: State | None = None) -> Hyper:
     """The value of a hyperparameter.
 
     With a state, a schedule gives its value at the next update, and an adapted rate its present
@@ -56,7 +55,7 @@ def get_hyperparameter(tx: Link, name: str, state: State | None = None) -> Hyper
     0.75
     """
     place = _find(tx, name, "get_hyperparameter")
-    return _read(tx, place, _checked_state(state, "get_hyperparameter"))
+    return _read(place, _checked_state(state, "get_hyperparameter"))
 
 
 def set_hyperparameter(tx: T, name: str, value: Hyper) -> T:
@@ -68,24 +67,19 @@ def set_hyperparameter(tx: T, name: str, value: Hyper) -> T:
     """
     place = _find(tx, name, "set_hyperparameter")
 
-    def replaced(link: Any, route: tuple[int, ...]) -> Any:
-        if not route:
-            return dataclasses.replace(link, **{place.field: value})
-        parts = link.parts
-        parts[route[0]] = replaced(parts[route[0]], route[1:])
-        return link.with_parts(parts)
-
     try:
-        return replaced(tx, place.route)
+        changed = dataclasses.replace(place.plan.tx, **{place.field: value})
+        fields = changed.__getstate__()
+        return place.plan.ancestors()[0].rebuild(lambda plan: fields if plan is place.plan else {})
     except FieldError as error:
         raise FieldError(tx.name, name, error.problem) from None
 
 
 def _check_optimizer(tx: Any, caller: str) -> None:
-    if not isinstance(tx, Link):
+    if not isinstance(tx, Transformation):
         advice = (
             "Pass its .tx."
-            if isinstance(getattr(tx, "tx", None), Link)
+            if isinstance(getattr(tx, "tx", None), Transformation)
             else "Hyperparameters are not in the state, and other libraries' optimizers hide them."
         )
         raise TypeError(
@@ -108,19 +102,9 @@ def _checked_state(state: Any, caller: str) -> State | None:
         ) from None
 
 
-def _places(tx: Link) -> list[_Place]:
-    def visit(link: Link, at: Path, route: tuple[int, ...], aliases: Any) -> Iterator[_Place]:
-        if isinstance(link, Chain):
-            aliases = aliases | dict(link.aliases)
-        if link.name not in ("chain", "named_chain"):
-            at = (*at, link.name)
-        for field in hyper_fields(link):
-            yield _Place(at, aliases.get(f"{link.name}.{field}", field), field, route)
-        for n, (part, name) in enumerate(zip(link.parts, link.part_names(), strict=True)):
-            yield from visit(part, at if name is None else (*at, name), (*route, n), aliases)
-
+def _places(tx: Transformation) -> list[_Place]:
     places: list[_Place] = []
-    for place in visit(tx, (), (), {}):
+    for place in (p for plan in make_plan(tx).walk() for p in _own_places(plan)):
         # Links of one kind in one chain are numbered, as they are in the state.
         *outer, link = place.owners
         rank = 1
@@ -129,6 +113,19 @@ def _places(tx: Link) -> list[_Place]:
             place = place._replace(owners=(*outer, f"{link}_{rank}"))
         places.append(place)
     return places
+
+
+def _own_places(plan: Plan) -> list[_Place]:
+    owners, aliases, group = list[str](), dict[str, str](), 0
+    for outer in plan.ancestors():
+        owners += outer.group[group:]
+        owners += [outer.tx.name] * (outer.tx.name not in ("chain", "named_chain"))
+        aliases |= outer.tx.aliases if isinstance(outer.tx, Chain) else ()
+        group = len(outer.group)
+    return [
+        _Place(tuple(owners), aliases.get(f"{plan.tx.name}.{field}", field), field, plan)
+        for field in hyper_fields(plan.tx)
+    ]
 
 
 def _matching(name: str, places: list[_Place]) -> list[_Place]:
@@ -151,7 +148,7 @@ def _short_name(place: _Place, places: list[_Place]) -> str:
     return next((name for name in names if _matching(name, places) == [place]), str(place))
 
 
-def _find(tx: Link, name: str, caller: str) -> _Place:
+def _find(tx: Transformation, name: str, caller: str) -> _Place:
     _check_optimizer(tx, caller)
     if not isinstance(name, str):
         raise TypeError(
@@ -167,13 +164,9 @@ def _find(tx: Link, name: str, caller: str) -> _Place:
     return found[0]
 
 
-def _read(tx: Link, place: _Place, state: State | None) -> Hyper:
-    links = [tx]
-    for n in place.route:
-        links.append(links[-1].parts[n])
+def _read(place: _Place, state: State | None) -> Hyper:
+    plan, root = place.plan, place.plan.ancestors()[0]
     if state is None:
-        return getattr(links[-1], place.field)
-    node, count = unpack(tx, state.links), state.count
-    for link, n in zip(links, place.route, strict=False):
-        node, count = node.parts[n], link.own_count(node.own, count)
-    return links[-1].current(place.field, node.own, links[-1].own_count(node.own, count))
+        return getattr(plan.tx, place.field)
+    entry = root.entries(unpack(root, state.links))[plan]
+    return plan.tx.current_value(place.field, entry, counts(root, state)[plan])

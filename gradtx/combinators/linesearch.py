@@ -1,7 +1,7 @@
 """What line searches share."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -10,46 +10,48 @@ from jax import Array, lax
 
 from gradtx import tree as trees
 from gradtx.combinators.gate import zero_unless
-from gradtx.core.fields import hyper_fields
-from gradtx.core.layout import Layout
-from gradtx.core.leaves import fill_like
-from gradtx.core.link import Node
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.context import Context
+from gradtx.core.functions import call_on_leaves, from_tree, params_with
+from gradtx.core.module.hyper import hyper_fields
+from gradtx.core.protocol import Node
 from gradtx.core.state import State, find
 from gradtx.core.transformation import GradientTransformation
+from gradtx.core.trees.layout import Layout, Leaves
+from gradtx.core.trees.leaves import fill_like
 from gradtx.numerics import cast, sharded_like, widen, widest_real_dtype
 from gradtx.tree import PyTree, vdot
 
 _ARGUMENTS = "value", "grad", "value_fn"
 
 
+def _for_the_loss(extra: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of `update` that `value_fn` names."""
+    wanted = inspect.signature(extra["value_fn"]).parameters
+    return {k: v for k, v in extra.items() if k in wanted and k not in _ARGUMENTS}
+
+
 class Line:
     """The loss along `params + rate·direction`. Its gradients are those that `jax.grad` gives."""
 
-    def __init__(self, owner: str, direction: Leaves, scope: Scope) -> None:
-        scope.require_params(owner)
-        self.owner, self.params, self.scope = owner, dict(scope.params or {}), scope
+    def __init__(self, direction: Leaves, ctx: Context) -> None:
+        ctx.require_params()
+        self.params, self.ctx = dict(ctx.params or {}), ctx
         self.direction = {i: widen(d) for i, d in direction.items()}
         self.dtype = widest_real_dtype(self.params.values())
-        if getattr(scope.extra["value"], "shape", None) != ():
-            raise scope.error("value must be the loss, a single number.")
-        self.value = cast(scope.extra["value"], self.dtype)
-        given = scope.leaves(scope.extra["grad"], self.params, "grad")
+        if getattr(ctx.extra["value"], "shape", None) != ():
+            raise ctx.plan.error("value must be the loss, a single number.")
+        self.value = cast(ctx.extra["value"], self.dtype)
+        given = from_tree(ctx.extra["grad"], self.params, "grad", ctx)
         self.grad = {
-            i: jnp.zeros_like(p, scope.layout.leaves[i].dtype) for i, p in self.params.items()
+            i: jnp.zeros_like(p, ctx.plan.layout.leaves[i].dtype) for i, p in self.params.items()
         }
         self.grad |= {
             i: sharded_like(cast(g, self.grad[i].dtype), self.grad[i]) for i, g in given.items()
         }
-
-        others = {k: v for k, v in scope.extra.items() if k not in _ARGUMENTS}
-        wanted = inspect.signature(scope.extra["value_fn"]).parameters
-        if unknown := [k for k in others if k not in {*wanted, *scope.claimed, "grad_fn"}]:
-            raise TypeError(f"{scope.name}: neither a link nor value_fn takes {unknown[0]!r}.")
-        self.arguments = {k: v for k, v in others.items() if k in wanted}
+        self.arguments = _for_the_loss(ctx.extra)
 
     def loss(self, point: Leaves) -> Array:
-        value = self.scope.extra["value_fn"](self.scope.params_with(point), **self.arguments)
+        value = self.ctx.extra["value_fn"](params_with(point, self.ctx), **self.arguments)
         return cast(value, self.dtype)
 
     def point(self, rate: Array) -> Leaves:
@@ -58,65 +60,60 @@ class Line:
 
     def slope(self, grad: Leaves) -> Array:
         along = trees.conj({i: grad[i] for i in self.direction})
-        return cast(self.scope.on_whole_leaves(self.owner, vdot, along, self.direction), self.dtype)
+        return cast(call_on_leaves(vdot, self.ctx, along, self.direction), self.dtype)
 
 
 class LineSearch(GradientTransformation):
     """Multiplies its input, a step downhill, by a rate that `search` finds."""
 
-    extra_args: ClassVar[tuple[str, ...]] = _ARGUMENTS
-    exact_params: ClassVar[bool] = True
+    extra_args = _ARGUMENTS
+    exact_params = True
     errors: ClassVar[tuple[str, ...]] = ("decrease_error",)
 
-    @property
-    def stateful(self) -> bool:
-        return True
-
-    @property
-    def tree_wide(self) -> bool:
-        return True
+    stateful = True
+    couples_leaves = True
 
     @property
     def keeps_gradient(self) -> bool:
         return True
 
-    def takes(self, keyword: str) -> bool:
-        return True
+    def accepts(self, keyword: str, extra: Mapping[str, Any]) -> bool:
+        return keyword in _ARGUMENTS or "value_fn" not in extra or keyword in _for_the_loss(extra)
 
     def search(self, line: Line, last_rate: Array) -> dict[str, Any]:
         """The state's next entry, with `grad` as leaves."""
         raise NotImplementedError
 
-    def start(self, scope: Scope) -> Any:
-        params = dict(scope.params or {})
+    def init_state(self, ctx: Context) -> Any:
+        params = dict(ctx.params or {})
         unknown = jnp.full((), jnp.inf, widest_real_dtype(params.values()))
-        grad = scope.layout.build({i: fill_like(p, 0, p.dtype) for i, p in params.items()})
+        grad = ctx.plan.layout.build({i: fill_like(p, 0, p.dtype) for i, p in params.items()})
         return {
             "learning_rate": jnp.ones_like(unknown),
-            "num_linesearch_steps": scope.count,
+            "num_linesearch_steps": ctx.count,
             **dict.fromkeys(("value", *self.errors), unknown),
             **({"grad": grad} if self.keeps_gradient else {}),
         }
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        line = Line(self.name, grads, scope)
-        settings = {k: cast(scope.scalar(x, k), line.dtype) for k, x in hyper_fields(self).items()}
-        own = self._with(**settings).search(line, node.own["learning_rate"])
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        line = Line(grads, ctx)
+        settings = {k: cast(ctx.scalar(x, k), line.dtype) for k, x in hyper_fields(self).items()}
+        state = self._with(**settings).search(line, node.state["learning_rate"])
         if self.keeps_gradient:
-            own["grad"] = scope.stored(node.own["grad"]).replace(own["grad"])
-        return Node(own)
+            state["grad"] = ctx.stored(node.state["grad"]).replace(state["grad"])
+        return Node(state)
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        rate = node.own["learning_rate"]
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        rate = node.state["learning_rate"]
         # A rate of 0 is the answer to a direction that is no number.
         return {
             i: zero_unless(rate != 0, rate.astype(widen(g).dtype) * widen(g))
             for i, g in grads.items()
         }
 
-    def report(self, failed: Array, line: Line, own: dict[str, Any]) -> None:
+    def report(self, failed: Array, line: Line, state: dict[str, Any]) -> None:
         """Prints why a search failed."""
-        numbers: dict[str, Any] = {k: own[k] for k in ("learning_rate", *self.errors)}
+        numbers: dict[str, Any] = {k: state[k] for k in ("learning_rate", *self.errors)}
         numbers["slope"] = line.slope(line.grad)
         text = f"{self.name} found no good rate: " + ", ".join(f"{k}={{{k}}}" for k in numbers)
         lax.cond(failed, lambda: jax.debug.print(text, **numbers), lambda: None)

@@ -1,20 +1,21 @@
 """Slow params that follow the fast ones at intervals."""
 
-from typing import ClassVar
-
 import jax.numpy as jnp
 from jax import Array
 
 from gradtx.combinators.counts import as_counted
 from gradtx.combinators.gate import restart_if
-from gradtx.core.fields import hyper, whole
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.link import Node
-from gradtx.core.module import data, static
+from gradtx.combinators.paired import update_pair
+from gradtx.core.context import Context
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import data, static
+from gradtx.core.module.fields import hyper, integer
+from gradtx.core.module.hyper import Hyper
+from gradtx.core.protocol import Node
 from gradtx.core.rule import Rule
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.storage.slots import Slot
 from gradtx.core.transformation import GradientTransformation
+from gradtx.core.trees.layout import Leaves
 
 
 class lookahead(Rule):
@@ -31,28 +32,34 @@ class lookahead(Rule):
     """
 
     fast_optimizer: GradientTransformation = data(convert=as_counted)
-    sync_period: int = whole()
+    sync_period: int = integer()
     slow_step_size: Hyper = hyper(at_least=0)
     reset_state: bool = static(False)
 
-    needs_params: ClassVar[bool] = True
-    exact_params: ClassVar[bool] = True
+    returns = "gradient"
+    decays = False
+    needs_params = exact_params = True
+    update_pair = staticmethod(update_pair)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         period = self.sync_period if self.reset_state else None
         vars(self)["fast_optimizer"] = self.fast_optimizer._with(period=period)
 
+    @property
+    def skips_steps(self) -> bool:
+        return self.reset_state
+
     def slots(self) -> dict[str, Slot]:
         return {"slow": Slot(lambda param: param)}
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
         if self.reset_state:
-            fresh = scope.count % self.sync_period == 0
+            fresh = ctx.count % self.sync_period == 0
             node = node._replace(
-                parts=(restart_if(fresh, self.fast_optimizer, node.parts[0], scope),)
+                children=(restart_if(fresh, self.fast_optimizer, node.children[0], ctx.child()),)
             )
-        return super().advance(grads, node, scope)
+        return super().update_state(grads, node, ctx)
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         moved = leaf.slow + self.slow_step_size * (leaf.param + leaf.fast_optimizer - leaf.slow)

@@ -1,18 +1,16 @@
 """A learned scale for any optimizer's steps."""
 
-from typing import ClassVar
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradtx.core.fields import hyper, whole
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.link import Role
-from gradtx.core.module import data
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import data
+from gradtx.core.module.fields import hyper, integer
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
+from gradtx.core.storage.slots import Slot
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.numerics import normalize, safe_divide, safe_sqrt
 from gradtx.tree import vdot
@@ -29,11 +27,12 @@ class mechanize(Rule):
     weight_decay: Hyper = hyper(1e-2, at_least=0)
     eps: Hyper = hyper(1e-8, at_least=0)
     s_init: Hyper = hyper(1e-6, at_least=0)
-    num_betas: int = whole(6)
+    num_betas: int = integer(6)
 
-    needs_params: ClassVar[bool] = True
-    exact_params: ClassVar[bool] = True
-    role: ClassVar[Role] = Role.RATE
+    needs_params = True
+    exact_params = True
+    returns = "step"
+    decays = False
 
     def slots(self) -> dict[str, Slot]:
         return {"x0": Slot(lambda param: param)}

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from gradtx.combinators.records import in_stored_form
-from gradtx.core.leaves import fill_like
-from gradtx.core.link import Node
-from gradtx.core.module import static
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.context import Context
+from gradtx.core.functions import call_on_trees
+from gradtx.core.module.base import static
+from gradtx.core.protocol import Node
 from gradtx.core.state import State, find
 from gradtx.core.transformation import GradientTransformation
+from gradtx.core.trees.layout import Leaves
+from gradtx.core.trees.leaves import fill_like
 from gradtx.rules.momentum import ema
 from gradtx.tree import PyTree
 
@@ -47,36 +49,30 @@ class monitor(GradientTransformation):
     measures: Any = static(convert=_as_measures)
 
     entry: ClassVar[str] = "measurements"
-    takes_rows = True
+    supports_sparse = True
+    stateful = True
+    couples_leaves = True
 
-    @property
-    def stateful(self) -> bool:
-        return True
-
-    @property
-    def tree_wide(self) -> bool:
-        return True
-
-    def start(self, scope: Scope) -> Any:
+    def init_state(self, ctx: Context) -> Any:
         def first(updates: PyTree, params: PyTree) -> dict[str, Any]:
             states = {name: x.init(params) for name, x in self.measures if not callable(x)}
             values = self._measured(states, updates, params)[self.entry]
             zeros = jax.tree.map(lambda x: fill_like(x, 0, x.dtype), values)
             return {self.entry: zeros, "measure_states": states}
 
-        return scope.on_trees(self.name, first, scope.require_params(self.name))
+        return call_on_trees(first, ctx.require_params(), ctx)
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        measure = functools.partial(self._measured, node.own["measure_states"])
-        whole = {i: rows.dense(grads[i]) for i, rows in scope.rows.items() if i in grads}
-        own = scope.on_trees(self.name, measure, grads | whole)
-        for key, values in own.items():
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        measure = functools.partial(self._measured, node.state["measure_states"])
+        dense = {i: rows.dense(grads[i]) for i, rows in ctx.sparse.items() if i in grads}
+        state = call_on_trees(measure, grads | dense, ctx)
+        for key, values in state.items():
             for name, value in values.items():
                 what = f"{self.name}'s measure {name!r}"
-                values[name] = in_stored_form(value, node.own[key][name], what, grads, scope)
-        return Node(own)
+                values[name] = in_stored_form(value, node.state[key][name], what, grads, ctx)
+        return Node(state)
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
         return grads
 
     def _measured(self, states: dict[str, Any], updates: PyTree, params: PyTree) -> dict[str, Any]:

@@ -2,15 +2,16 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Any
 
 from gradtx.combinators.chain import as_transformations, chain
-from gradtx.core.labels import Labels, as_labels, as_mask
-from gradtx.core.layout import Layout
-from gradtx.core.link import Node, Role
-from gradtx.core.module import data, static
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.context import Context
+from gradtx.core.module.base import data, static
+from gradtx.core.plan import Plan
+from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.trees.labels import Labels, as_labels, as_mask
+from gradtx.core.trees.layout import Layout, Leaves
 
 
 class _Router(GradientTransformation):
@@ -19,26 +20,29 @@ class _Router(GradientTransformation):
     _: KW_ONLY
     mask_compatible_extra_args: bool = static(False)
 
-    takes_rows = True
+    supports_sparse = True
 
-    def narrow(self, scope: Scope, members: frozenset[int]) -> Scope:
-        scope = scope.only(members)
+    def inner_context(self, ctx: Context, inner: Context) -> Context:
         if not self.mask_compatible_extra_args:
-            return scope
-        extra = dict(scope.extra)
-        for name, value in scope.extra.items():
-            if (layout := Layout(value)).treedef == scope.layout.treedef:
-                extra[name] = layout.build(scope.select(dict(enumerate(layout.leaves))))
-        return scope.replace(extra=extra)
+            return inner
+        extra = dict(ctx.extra)
+        for name, value in ctx.extra.items():
+            if (layout := Layout(value)).treedef == ctx.plan.layout.treedef:
+                extra[name] = layout.build(inner.select(dict(enumerate(layout.leaves))))
+        return inner.replace(extra=extra)
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        routed = zip(self.parts, node.parts, self.scopes(scope), strict=True)
-        return Node(None, tuple(tx.advance(s.select(grads), part, s) for tx, part, s in routed))
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        nodes = [
+            tx.update_state(ctx.child(n).select(grads), node.children[n], ctx.child(n))
+            for n, tx in enumerate(self.children)
+        ]
+        return Node(None, tuple(nodes))
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        for tx, part, inner in zip(self.parts, node.parts, self.scopes(scope), strict=True):
-            others = {i: g for i, g in grads.items() if i not in inner.members}
-            grads = others | tx.emit(inner.select(grads), part, inner)
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        for n, tx in enumerate(self.children):
+            inner = ctx.child(n)
+            others = {i: g for i, g in grads.items() if i not in inner.plan.leaves}
+            grads = others | tx.compute_updates(inner.select(grads), node.children[n], inner)
         return grads
 
 
@@ -47,19 +51,18 @@ class Partition(_Router):
     groups: tuple[Hashable, ...] = static()
     param_labels: Labels = static(convert=as_labels)
 
-    def part_names(self) -> Sequence[str | None]:
+    def child_names(self) -> Sequence[str | None]:
         return [str(group) for group in self.groups]
 
-    def routes(self, scope: Scope) -> list[Scope]:
-        labels = scope.labels(self.param_labels, "param_labels")
+    def route(self, plan: Plan) -> list[frozenset[int]]:
+        labels = plan.labels["param_labels"]
         for i, label in labels.items():
             if label not in self.groups:
-                raise scope.error(
-                    f"{scope.layout.describe(i)} has the label {label!r}, "
+                raise plan.error(
+                    f"{plan.layout.describe(i)} has the label {label!r}, "
                     f"but there are transformations only for {list(self.groups)}."
                 )
-        groups = (frozenset(i for i in labels if labels[i] == group) for group in self.groups)
-        return [self.narrow(scope, members) for members in groups]
+        return [frozenset(i for i in plan.leaves if labels[i] == group) for group in self.groups]
 
 
 def partition(
@@ -102,13 +105,13 @@ class masked(_Router):
     inner: GradientTransformation = data(convert=as_transformation)
     mask: Any = static(convert=as_mask)
 
-    role: ClassVar[Role] = Role.BYPASS
+    bypasses = True
 
-    def touches(self, scope: Scope) -> frozenset[int]:
-        return scope.members - scope.masked(self.mask)
+    def acts_on(self, plan: Plan) -> frozenset[int]:
+        return plan.leaves - plan.selected("mask")
 
-    def routes(self, scope: Scope) -> list[Scope]:
-        return [self.narrow(scope, scope.masked(self.mask))]
+    def route(self, plan: Plan) -> list[frozenset[int]]:
+        return [plan.selected("mask")]
 
 
 class freeze(GradientTransformation):
@@ -124,14 +127,13 @@ class freeze(GradientTransformation):
 
     mask: Any = static(convert=as_mask)
 
-    role: ClassVar[Role] = Role.FREEZE
-    takes_rows = True
+    freezes = supports_sparse = True
 
-    def touches(self, scope: Scope) -> frozenset[int]:
-        return scope.masked(self.mask)
+    def acts_on(self, plan: Plan) -> frozenset[int]:
+        return plan.selected("mask")
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        # The enclosing chain, or the driver, has already taken the frozen leaves out.
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        # The plan has already taken the frozen leaves out.
         return grads
 
 

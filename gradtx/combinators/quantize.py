@@ -1,15 +1,10 @@
 """A state in fewer bits."""
 
 import numbers
-from collections.abc import Iterator
 from typing import Any
 
-import jax
-
-from gradtx.core.link import Link, Role, first_node
-from gradtx.core.module import static
-from gradtx.core.quantized import SMALLEST_LEAF
-from gradtx.core.scope import Scope
+from gradtx.core.context import Context
+from gradtx.core.module.base import static
 from gradtx.core.transformation import Wrapper
 
 
@@ -33,20 +28,5 @@ class quantize_state(Wrapper):
 
     bits: int = static(8, convert=_as_bits)
 
-    def routes(self, scope: Scope) -> list[Scope]:
-        return [scope.replace(bits=self.bits)]
-
-    def start(self, scope: Scope) -> Any:
-        for link, its in _with_scopes(self, scope):
-            if link.role is Role.UNKNOWN and any(
-                x.size >= SMALLEST_LEAF for x in jax.tree.leaves(first_node(link, its))
-            ):
-                raise scope.error(
-                    f"{link.name} is no gradtx rule, so its state cannot be quantized."
-                )
-
-
-def _with_scopes(link: Link, scope: Scope) -> Iterator[tuple[Link, Scope]]:
-    yield link, scope
-    for pair in zip(link.parts, link.scopes(scope), strict=True):
-        yield from _with_scopes(*pair)
+    def inner_context(self, ctx: Context, inner: Context) -> Context:
+        return inner.replace(bits=self.bits)

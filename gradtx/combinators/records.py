@@ -6,21 +6,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.context import Context
+from gradtx.core.trees.layout import Leaves
 from gradtx.numerics import cast
 from gradtx.tree import PyTree
 
 
-def in_stored_form(new: PyTree, old: PyTree, what: str, grads: Leaves, scope: Scope) -> PyTree:
+def in_stored_form(new: PyTree, old: PyTree, what: str, grads: Leaves, ctx: Context) -> PyTree:
     """`new`, with old values where a missing gradient left gaps, which would break a `lax.scan`."""
-    trainable = range(len(scope.layout.leaves)) if scope.params is None else scope.params
-    if not (absent := [i for i in trainable if i not in scope.dtypes and i not in grads]):
+    trainable = range(len(ctx.plan.layout.leaves)) if ctx.params is None else ctx.params
+    if not (absent := [i for i in trainable if i not in ctx.inputs and i not in grads]):
         return new
     try:
         return _filled_in(new, old)
     except ValueError:
-        raise scope.error(
-            f"{scope.layout.describe(absent[0])} has no gradient, and {what} then changes its "
+        raise ctx.plan.error(
+            f"{ctx.plan.layout.describe(absent[0])} has no gradient, and {what} then changes its "
             "shape. Keep one value for each leaf with jax.tree.map or in a dict, or pass zeros for "
             "that gradient."
         ) from None

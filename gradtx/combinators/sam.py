@@ -1,19 +1,23 @@
 """Steps from a gradient that is taken uphill of the params."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from gradtx.combinators.counts import as_counted
-from gradtx.combinators.gate import advance_if, emit_if, restart_if
-from gradtx.core.fields import whole
-from gradtx.core.leaves import fill_like
-from gradtx.core.link import Node
-from gradtx.core.module import data, static
-from gradtx.core.scope import Leaves, Scope
+from gradtx.combinators.gate import restart_if, update_state_if, updates_if
+from gradtx.core.context import Context
+from gradtx.core.effects import Answer, Effect
+from gradtx.core.functions import from_tree, params_with
+from gradtx.core.module.base import data, static
+from gradtx.core.module.fields import integer
+from gradtx.core.plan import Plan
+from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation
+from gradtx.core.trees.layout import Leaves
+from gradtx.core.trees.leaves import fill_like
 from gradtx.numerics import widen, working_dtype
 
 
@@ -36,12 +40,12 @@ class sam(GradientTransformation):
 
     optimizer: GradientTransformation = data(convert=as_counted)
     adv_optimizer: GradientTransformation = data(convert=as_counted)
-    sync_period: int = whole(2)
+    sync_period: int = integer(2)
     reset_state: bool = static(True)
     opaque_mode: bool = static(False)
     batch_axis_name: str | None = static(None)
 
-    exact_params: ClassVar[bool] = True
+    exact_params = skips_steps = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,59 +56,77 @@ class sam(GradientTransformation):
     def stateful(self) -> bool:
         return not self.opaque_mode
 
-    def part_names(self) -> Sequence[str | None]:
+    def child_names(self) -> Sequence[str | None]:
         return "optimizer", "adversary"
 
-    def takes(self, keyword: str) -> bool:
+    def accepts(self, keyword: str, extra: Mapping[str, Any]) -> bool:
         return keyword == "grad_fn"
 
-    def start(self, scope: Scope) -> Any:
+    @property
+    def flips_sign(self) -> bool | None:
+        return self.optimizer.flips_sign
+
+    def moving_children(self, plan: Plan) -> list[Plan]:
+        return plan.children[:1]
+
+    def combine_effects(self, given: Effect, inner: list[Effect]) -> Effect:
+        down, up = inner
+        if self.opaque_mode and not given.moves:
+            # The optimizer gets its gradient from `grad_fn`, whatever the input was.
+            return down._replace(moves=Answer.YES)
+        return down if self.opaque_mode else down._replace(moves=max(down.moves, up.moves))
+
+    def init_state(self, ctx: Context) -> Any:
         if self.opaque_mode:
             return None
-        params = scope.require_params(self.name)
+        params = ctx.require_params()
         cache = {i: fill_like(p, 0, working_dtype(p.dtype)) for i, p in params.items()}
         # A leaf that has no gradient at the end of a round stays away until the next one's.
         away = dict.fromkeys(params, jnp.asarray(False))
-        return {"cache": scope.layout.build(cache), "away": scope.layout.build(away)}
+        return {"cache": ctx.plan.layout.build(cache), "away": ctx.plan.layout.build(away)}
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        params, (outer, climber) = scope.require_params(self.name), node.parts
-        phase = 0 if self.opaque_mode else scope.count % self.sync_period
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        params, (outer, climber) = ctx.require_params(), node.children
+        down, up = ctx.child(0), ctx.child(1)
+        phase = 0 if self.opaque_mode else ctx.count % self.sync_period
         if self.reset_state:
-            climber = restart_if(jnp.asarray(phase == 0), self.adv_optimizer, climber, scope)
+            climber = restart_if(jnp.asarray(phase == 0), self.adv_optimizer, climber, up)
         if self.opaque_mode:
-            grads, climber = self._climb(grads, climber, scope)
-            return Node(None, (self.optimizer.advance(grads, outer, scope), climber), grads)
-        view, last = scope.stored(node.own["cache"]), jnp.asarray(phase == self.sync_period - 1)
-        away = scope.stored(node.own["away"])
+            grads, climber = self._climb(grads, climber, ctx)
+            return Node(None, (self.optimizer.update_state(grads, outer, down), climber), grads)
+        view, last = ctx.stored(node.state["cache"]), jnp.asarray(phase == self.sync_period - 1)
+        away = ctx.stored(node.state["away"])
         cache = {i: jnp.where(away[i], view[i], widen(params[i])) for i in grads}
-        outer = advance_if(last, self.optimizer, grads, outer, scope.replace(params=params | cache))
-        climber = advance_if(~last, self.adv_optimizer, grads, climber, scope)
-        own = {"cache": view.replace(cache), "away": away.replace(dict.fromkeys(grads, ~last))}
-        return Node(own, (outer, climber), last)
+        down = down.replace(params=params | cache)
+        outer = update_state_if(last, self.optimizer, grads, outer, down)
+        climber = update_state_if(~last, self.adv_optimizer, up.select(grads), climber, up)
+        state = {"cache": view.replace(cache), "away": away.replace(dict.fromkeys(grads, ~last))}
+        return Node(state, (outer, climber), last)
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        (outer, climber), down, up = node.children, ctx.child(0), ctx.child(1)
         if self.opaque_mode:
-            return self.optimizer.emit(node.note, node.parts[0], scope)
-        params, last = scope.require_params(self.name), node.note
-        cache = scope.leaves(node.own["cache"], grads, "the state")
-        down = emit_if(
-            last, self.optimizer, grads, node.parts[0], scope.replace(params=params | cache)
-        )
-        up = emit_if(~last, self.adv_optimizer, grads, node.parts[1], scope)
-        return {i: jnp.where(last, cache[i] - widen(params[i]) + down[i], -up[i]) for i in down}
+            return self.optimizer.compute_updates(node.aux, outer, down)
+        params, last = ctx.require_params(), node.aux
+        cache = from_tree(node.state["cache"], grads, "the state", ctx)
+        steps = updates_if(last, self.optimizer, grads, outer, down.replace(params=params | cache))
+        climbs = updates_if(~last, self.adv_optimizer, up.select(grads), climber, up)
+        return {
+            i: jnp.where(last, cache[i] - widen(params[i]) + step, -climbs.get(i, 0))
+            for i, step in steps.items()
+        }
 
-    def _climb(self, grads: Leaves, node: Node, scope: Scope) -> tuple[Leaves, Node]:
-        if scope.extra.get("grad_fn") is None:
-            raise TypeError(f"{scope.name}: opaque_mode needs update(..., grad_fn=...).")
-        params = scope.require_params(self.name)
+    def _climb(self, grads: Leaves, node: Node, ctx: Context) -> tuple[Leaves, Node]:
+        if ctx.extra.get("grad_fn") is None:
+            raise TypeError(f"{ctx.plan.name}: opaque_mode needs update(..., grad_fn=...).")
+        params = ctx.require_params()
         for index in range(self.sync_period - 1):
-            here = scope.replace(params=params)
-            node = self.adv_optimizer.advance(grads, node, here)
-            steps = self.adv_optimizer.emit(grads, node, here)
+            here = ctx.child(1).replace(params=params)
+            node = self.adv_optimizer.update_state(here.select(grads), node, here)
+            steps = self.adv_optimizer.compute_updates(here.select(grads), node, here)
             params = params | {i: widen(params[i]) - step for i, step in steps.items()}
-            tree = scope.extra["grad_fn"](scope.params_with(params), index)
-            grads = scope.leaves(tree, grads, "the result of grad_fn")
+            tree = ctx.extra["grad_fn"](params_with(params, ctx), index)
+            grads = from_tree(tree, grads, "the result of grad_fn", ctx)
             if self.batch_axis_name is not None:
                 grads = lax.pmean(grads, self.batch_axis_name)
         return grads, node

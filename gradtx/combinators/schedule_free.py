@@ -1,21 +1,19 @@
 """Averaging in the place of a decaying rate."""
 
-from typing import ClassVar
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from gradtx.core.fields import hyper
-from gradtx.core.hyper import Hyper, Schedule, map_settings
-from gradtx.core.layout import Layout
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.leaves import as_dtype
-from gradtx.core.link import Link, Role
-from gradtx.core.module import data, static
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import data, static
+from gradtx.core.module.fields import as_dtype, hyper
+from gradtx.core.module.hyper import Hyper, Schedule, map_settings
+from gradtx.core.protocol import Transformation
 from gradtx.core.rule import Rule
 from gradtx.core.state import State, find
+from gradtx.core.storage.slots import Slot
 from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.trees.layout import Layout
 from gradtx.numerics import increment, safe_divide, safe_power, sharded_like
 from gradtx.tree import PyTree
 
@@ -48,11 +46,12 @@ class schedule_free(Rule):
     weight_lr_power: Hyper = hyper(2.0, at_least=0)
     state_dtype: DTypeLike | None = static(None, convert=as_dtype)
 
-    needs_params: ClassVar[bool] = True
-    exact_params: ClassVar[bool] = True
-    role: ClassVar[Role] = Role.RATE
+    needs_params = True
+    exact_params = True
+    returns = "step"
+    decays = False
 
-    def prepared(self, fixed: bool) -> Link:
+    def prepared(self, fixed: bool) -> Transformation:
         # The weights read the schedule one step ahead, so that a warm-up's first step counts.
         rate = map_settings(lambda x: _OneAhead(x) if callable(x) else x, self.learning_rate)
         return super().prepared(fixed)._with(learning_rate=rate)

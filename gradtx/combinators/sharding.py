@@ -7,12 +7,14 @@ from typing import Any
 import jax
 from jax import lax
 
-from gradtx.core.labels import optional_mask
-from gradtx.core.module import static
-from gradtx.core.parts import Shards
-from gradtx.core.scope import Scope
+from gradtx.backend.shards import mesh_axes, varying
+from gradtx.core.context import Context
+from gradtx.core.module.base import static
+from gradtx.core.protocol import Node
+from gradtx.core.shards import Shards
 from gradtx.core.transformation import Wrapper
-from gradtx.numerics.shards import mesh_axes, varying
+from gradtx.core.trees.labels import optional_mask
+from gradtx.core.trees.layout import Leaves
 
 
 def _as_axes(axis: Any) -> tuple[Hashable, ...]:
@@ -25,7 +27,7 @@ class across_shards(Wrapper):
     """Inside `shard_map` or `pmap`, gives the result that `inner` has on one device.
 
     Norms and skipped steps then cover all shards. A link that needs more of a leaf than its sums
-    raises an error. Elsewhere the leaves are whole, and this changes nothing.
+    raises an error. `init` works anywhere, but `update` only where the axis is bound.
 
     Args:
         inner: The transformation.
@@ -39,27 +41,31 @@ class across_shards(Wrapper):
     _: KW_ONLY
     replicated: Any = static(None, convert=optional_mask)
 
-    def routes(self, scope: Scope) -> list[Scope]:
-        axes = frozenset(name for name in self.axis if _is_mapped(name, scope))
+    def inner_context(self, ctx: Context, inner: Context) -> Context:
+        axes = frozenset(filter(_is_bound, self.axis))
         typed = any(varying(lax.axis_index(name)) for name in axes)
-        whole = frozenset() if self.replicated is None else scope.masked(self.replicated)
-        outer = scope.shards
+        replicated = ctx.plan.selected("replicated") if self.replicated else frozenset()
+        outer = ctx.shards or Shards({})
         declared = dict(outer.declared or {})
-        for i in scope.members - whole:
+        for i in ctx.plan.leaves - replicated:
             own = axes & outer.varying.get(i, frozenset()) if typed else axes
             declared[i] = own | declared.get(i, frozenset())
-        return [scope.replace(shards=Shards(outer.varying, declared, typed or outer.typed))]
+        return inner.replace(shards=Shards(outer.varying, declared, typed or outer.typed))
+
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        for name in (name for name in self.axis if not _is_bound(name)):
+            bound = list(jax.sharding.get_abstract_mesh().manual_axes)
+            raise ctx.plan.error(
+                f"there is no axis {name!r} here{f', only {bound}' if bound else ''}. Call update "
+                "inside a shard_map or pmap with that axis. Under jit alone, drop across_shards."
+            )
+        return super().compute_updates(grads, node, ctx)
 
 
-def _is_mapped(name: Hashable, scope: Scope) -> bool:
+def _is_bound(name: Hashable) -> bool:
     try:
         lax.axis_size(name)
     except NameError:
-        mesh = jax.sharding.get_abstract_mesh()
-        if mesh.manual_axes and name not in mesh.axis_names:
-            raise scope.error(
-                f"there is no axis {name!r} here, only {list(mesh.axis_names)}."
-            ) from None
         return False
     return True
 

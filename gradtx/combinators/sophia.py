@@ -1,27 +1,31 @@
 """Steps that are scaled by an estimate of the Hessian's diagonal."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from gradtx import tree as trees
 from gradtx.combinators.counts import as_counted
-from gradtx.combinators.gate import zero_unless
-from gradtx.core import random
-from gradtx.core.fields import decay_rate, hyper, whole
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.leaves import as_dtype
-from gradtx.core.link import Node
-from gradtx.core.module import data, static
-from gradtx.core.random import RandomRule
+from gradtx.core.context import Context
+from gradtx.core.effects import Effect
+from gradtx.core.functions import params_with
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import data, static
+from gradtx.core.module.fields import as_dtype, decay_rate, hyper, integer
+from gradtx.core.module.hyper import Hyper
+from gradtx.core.plan import Plan
+from gradtx.core.protocol import Node
 from gradtx.core.rule import Rule
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.storage.slots import Slot
 from gradtx.core.transformation import GradientTransformation
+from gradtx.core.trees.layout import Leaves
 from gradtx.numerics import increment, limit, safe_divide, widen
+from gradtx.numerics.derivatives import cond
+from gradtx.rules import random
+from gradtx.rules.random import RandomRule
 
 
 class hutchinson_estimator_diag_hessian(RandomRule):
@@ -32,27 +36,25 @@ class hutchinson_estimator_diag_hessian(RandomRule):
 
     random_seed: Any = random.seed()
 
-    extra_args: ClassVar[tuple[str, ...]] = ("obj_fn",)
+    extra_args = ("obj_fn",)
 
-    @property
-    def tree_wide(self) -> bool:
-        return True
+    couples_leaves = True
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        params = scope.require_params(self.name)
-        node = super().advance(grads, node, scope)
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        params = ctx.require_params()
+        node = super().update_state(grads, node, ctx)
         point = {i: widen(params[i]) for i in grads}
-        keys = {i: node.note.handed[i]["own_key"] for i in point}
+        keys = {i: self.typed(node.aux.handed[i]["own_key"]) for i in point}
         signs = {
             i: jax.random.rademacher(keys[i], p.shape, "float32").astype(p.dtype)
             for i, p in point.items()
         }
-        gradient = jax.grad(lambda point: scope.extra["obj_fn"](scope.params_with(point)))
+        gradient = jax.grad(lambda point: ctx.extra["obj_fn"](params_with(point, ctx)))
         product = jax.jvp(gradient, (point,), (signs,))[1]
-        return node._replace(note=trees.mul(signs, product))
+        return node._replace(aux=trees.mul(signs, product))
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        return node.note
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        return node.aux
 
 
 class periodic_average(GradientTransformation):
@@ -60,27 +62,29 @@ class periodic_average(GradientTransformation):
 
     estimator: GradientTransformation = data(convert=as_counted)
     average: GradientTransformation = data()
-    update_interval: int = whole()
+    update_interval: int = integer()
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
+    def moving_children(self, plan: Plan) -> list[Plan]:
+        return []
+
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        first, second = ctx.child(0), ctx.child(1)
+
         def refreshed() -> tuple[Node, ...]:
-            estimator = self.estimator.advance(grads, node.parts[0], scope)
-            estimates = self.estimator.emit(grads, estimator, scope)
-            average = self.average.advance(estimates, node.parts[1], scope)
-            return _without_notes(estimator), _without_notes(average)
+            estimator = self.estimator.update_state(first.select(grads), node.children[0], first)
+            estimates = self.estimator.compute_updates(first.select(grads), estimator, first)
+            average = self.average.update_state(estimates, node.children[1], second)
+            return _without_aux(estimator), _without_aux(average)
 
-        parts = lax.cond(scope.count % self.update_interval == 0, refreshed, lambda: node.parts)
-        # Reading the new count makes XLA finish with the params before it overwrites them.
-        counted = parts[0].own["applied"] >= 0
-        before = self.average.emit(grads, node.parts[1], scope)
-        return Node(None, parts, {i: zero_unless(counted, x) for i, x in before.items()})
+        children = cond(ctx.count % self.update_interval == 0, refreshed, lambda: node.children)
+        return Node(None, children, self.average.compute_updates(grads, node.children[1], second))
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        return node.note
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        return node.aux
 
 
-def _without_notes(node: Node) -> Node:
-    return Node(node.own, tuple(map(_without_notes, node.parts)))
+def _without_aux(node: Node) -> Node:
+    return Node(node.state, tuple(map(_without_aux, node.children)))
 
 
 class scale_by_sophia(Rule):
@@ -92,7 +96,17 @@ class scale_by_sophia(Rule):
     curvature: GradientTransformation = data()
     clip_threshold: Hyper = hyper(None, at_least=0, infinite=True)
     mu_dtype: DTypeLike | None = static(None, convert=as_dtype)
-    print_win_rate_every_n_steps: int = whole(0, at_least=0)
+    print_win_rate_every_n_steps: int = integer(0, at_least=0)
+
+    returns = "direction"
+    supports_sparse = False
+
+    @property
+    def flips_sign(self) -> bool | None:
+        return False
+
+    def combine_effects(self, given: Effect, inner: list[Effect]) -> Effect:
+        return given
 
     def slots(self) -> dict[str, Slot]:
         return {"mu": Slot(dtype=self.mu_dtype)}
@@ -112,12 +126,12 @@ class scale_by_sophia(Rule):
         ratio = self.ratio(leaf.mu, leaf)
         return ratio if self.clip_threshold is None else limit(ratio, self.clip_threshold)
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        node = super().advance(grads, node, scope)
-        if wins := jax.tree.leaves(node.note.handed):
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        node = super().update_state(grads, node, ctx)
+        if wins := jax.tree.leaves(node.aux.handed):
             share = trees.sum(wins) / trees.size(grads)
-            lax.cond(
-                increment(scope.count) % self.print_win_rate_every_n_steps == 0,
+            cond(
+                increment(ctx.count) % self.print_win_rate_every_n_steps == 0,
                 lambda: jax.debug.print("sophia: {} of the elements are unclipped", share),
                 lambda: None,
             )

@@ -8,10 +8,10 @@ from jax import Array, lax
 
 from gradtx import tree as trees
 from gradtx.combinators.linesearch import Line, LineSearch, excess
-from gradtx.core.fields import choice, hyper, whole
-from gradtx.core.hyper import Hyper
-from gradtx.core.module import static
-from gradtx.core.scope import Leaves
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import choice, hyper, integer
+from gradtx.core.module.hyper import Hyper
+from gradtx.core.trees.layout import Leaves
 from gradtx.numerics import refuse_derivatives
 
 _NO_DERIVATIVE = (
@@ -73,7 +73,7 @@ class scale_by_zoom_linesearch(LineSearch):
         verbose: Whether to print failures.
     """
 
-    max_linesearch_steps: int = whole()
+    max_linesearch_steps: int = integer()
     max_learning_rate: Hyper = hyper(None, at_least=0, infinite=True)
     tol: Hyper = hyper(0.0, at_least=0)
     increase_factor: Hyper = hyper(2.0, at_least=1)
@@ -109,15 +109,15 @@ class scale_by_zoom_linesearch(LineSearch):
         )
         retreat = end.failed & ((end.safe.point.rate > 0) | jnp.isinf(end.errors[0]))
         point, grad = refuse_derivatives(trees.where(retreat, end.safe, end.latest), _NO_DERIVATIVE)
-        own = {
+        state = {
             "learning_rate": point.rate,
             "value": point.value,
             "num_linesearch_steps": end.trials,
         }
-        own |= dict(zip(self.errors, end.errors, strict=True))
+        state |= dict(zip(self.errors, end.errors, strict=True))
         if self.verbose:
-            self.report(end.failed, line, own)
-        return own | {"grad": grad}
+            self.report(end.failed, line, state)
+        return state | {"grad": grad}
 
     def _try_next(self, old: _Search, line: Line, origin: _Point, guess: Array) -> _Search:
         largest = jnp.inf if self.max_learning_rate is None else self.max_learning_rate

@@ -3,11 +3,8 @@
 import jax
 from jax import Array
 
-from gradtx.core.constants import hide_constants, show_constants
-from gradtx.core.layout import Layout
-from gradtx.core.leaves import is_float0, misfit
-from gradtx.core.scope import Leaves
-from gradtx.numerics.batches import call_each
+from gradtx.core.trees.layout import Layout, Leaves
+from gradtx.core.trees.leaves import hide_constants, is_float0, mismatch, show_constants
 from gradtx.tree import PyTree, flatten
 from gradtx.tree.sparse import added, is_sparse
 
@@ -29,7 +26,7 @@ def _changed_leaves(params: PyTree, updates: PyTree) -> Leaves:
     params, updates = show_constants((params, updates))
     layout = Layout(params, is_leaf=lambda _: False)
     given = layout.view(updates, "apply_updates: the update")
-    changed, sums = {}, {}
+    changed = {}
     for i, param in enumerate(layout.leaves):
         if param is None or (update := given[i]) is None:
             continue
@@ -41,11 +38,11 @@ def _changed_leaves(params: PyTree, updates: PyTree) -> Leaves:
                     f"apply_updates: the update of {layout.describe(i)} {error}"
                 ) from None
             continue
-        if problem := misfit(update, param):
+        if problem := mismatch(update, param):
             raise ValueError(f"apply_updates: the update of {layout.describe(i)} {problem}")
         if not is_float0(update) and update.dtype != bool:
-            sums[i] = param, update
-    return changed | call_each(_add, sums)
+            changed[i] = _add(param, update)
+    return changed
 
 
 @jax.jit

@@ -1,4 +1,4 @@
-"""`init` and `update` for any link: from the user's pytrees to clean leaves, and back."""
+"""`init` and `update` for any transformation: from the user's pytrees to clean leaves, and back."""
 
 import difflib
 from collections.abc import Mapping
@@ -6,134 +6,123 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
 
-from gradtx.core.constants import show_constants
-from gradtx.core.gradients import Gradients
-from gradtx.core.layout import Layout
-from gradtx.core.link import Link, first_node
-from gradtx.core.parts import NeedsDense, Shards
-from gradtx.core.placement import Placement
-from gradtx.core.reach import find_steps, reach, unread
-from gradtx.core.rounding import Unrounded, start_unrounded
-from gradtx.core.scope import Leaves, Scope
+from gradtx.backend.cpu import reread
+from gradtx.core.context import Context
+from gradtx.core.effects import check_steps, effect_on
+from gradtx.core.gradients import Gradients, plan_for
+from gradtx.core.plan import Plan, make_plan
+from gradtx.core.protocol import Node, Transformation, init_node
+from gradtx.core.shards import find_shards
 from gradtx.core.state import State, pack, unpack
-from gradtx.core.storage import unpadded
-from gradtx.numerics import cast, increment, is_narrow, reread, working_dtype
-from gradtx.numerics.shards import varying
+from gradtx.core.storage.master import MasterWeights, init_master_weights
+from gradtx.core.storage.placement import Placement
+from gradtx.core.storage.records import unpadded
+from gradtx.core.trees.layout import Layout, Leaves
+from gradtx.core.trees.leaves import show_constants
+from gradtx.numerics import cast, increment, working_dtype
 from gradtx.tree import PyTree
 
 
-# A state that reads no parameter still belongs on their devices.
-@jax.jit(keep_unused=True)
-def init(tx: Link, params: PyTree) -> State:
-    tx, params = show_constants((tx, params))
+def first_context(tx: Transformation, params: PyTree, name: str | None = None) -> Context:
+    """The context of `init`, in which every float is trained."""
     layout = Layout(params)
-    for i, leaf in enumerate(layout.leaves):
+    floats = layout.floats
+    plan = make_plan(tx, layout, floats, name)
+    return Context(plan, floats, jnp.zeros((), jnp.int32), shards=find_shards(floats))
+
+
+def init(tx: Transformation, params: PyTree) -> State:
+    tx, params = show_constants((tx, params))
+    ctx = first_context(tx, params)
+    plan = ctx.plan
+    for i, leaf in enumerate(plan.layout.leaves):
         if hasattr(leaf, "shape") and not isinstance(leaf, jax.Array):
             raise TypeError(
-                f"{tx.name}: {layout.describe(i)} is a {type(leaf).__name__}, not a JAX or NumPy "
-                "array. For a state's shapes alone, use jax.eval_shape(tx.init, params)."
+                f"{tx.name}: {plan.layout.describe(i)} is a {type(leaf).__name__}, not a JAX or "
+                "NumPy array. For a state's shapes alone, use jax.eval_shape(tx.init, params)."
             )
-    scope = Scope.of_params(tx.name, layout)
-    scope = scope.replace(shards=Shards({i: varying(p) for i, p in layout.floats.items()}))
-    links = reach(tx, scope)
-    node = first_node(tx, scope.only(scope.members - unread(links)))
-    steps = find_steps(tx, node, links, scope)
-    placement = Placement(links, scope)
-    unrounded = placement.unrounded(start_unrounded(steps, scope))
-    return State(scope.count, pack(tx, placement.node(tx, node)), unrounded)
+    check_steps(plan)
+    node, placement = init_node(tx, ctx), Placement.of(plan)
+    return _packed(ctx.count, node, init_master_weights(plan), plan, placement)
 
 
-def plain_update(
-    tx: Link, grads: PyTree, state: State, params: PyTree, extra: Mapping[str, Any]
+def update(
+    tx: Transformation, grads: PyTree, state: State, params: PyTree, extra: Mapping[str, Any]
 ) -> tuple[PyTree, State]:
-    tx, grads, state, params, extra = show_constants((tx, grads, state, params, extra))
+    tx, grads, state, params, extra = show_constants((tx, grads, unpadded(state), params, extra))
     _check_keywords(tx, extra)
-    layout = Layout(grads if params is None else params)
-    floats = None if params is None else layout.floats
-    claimed = frozenset(name for link in tx.walk() for name in link.extra_args)
-    count = cast(state.count, jnp.int32)
-    scope = Scope(tx.name, layout, frozenset(), floats, count, extra=extra, claimed=claimed)
-    given = layout.view(grads, f"{tx.name}: the gradient")
-    dense: frozenset[int] = frozenset()
-    while True:
-        try:
-            return _step(tx, Gradients(given, dense, tx, scope), unpadded(state), scope)
-        except NeedsDense as refusal:
-            dense |= refusal.positions
+    plan = plan_for(tx, grads, params)
+    gradients = Gradients(plan, grads, params is not None)
+    given = gradients.values
+    check_steps(plan)
+    node, placement = unpack(plan, state.links), Placement.of(plan)
+    floats = None if params is None else plan.layout.floats
+    count, shards = cast(state.count, jnp.int32), find_shards(given)
+    ctx = Context(plan, floats, count, extra, shards=shards, sparse=gradients.sparse)
 
-
-def _step(tx: Link, gradients: Gradients, state: State, scope: Scope) -> tuple[PyTree, State]:
-    raw, floats = gradients.raw, scope.params
-    scope = scope.replace(members=frozenset(raw), rows=gradients.rows, shards=gradients.shards)
-    links, node = reach(tx, scope), unpack(tx, state.links)
-    for link, leaves in links:
-        if not link.takes_rows and (sparse := leaves.intersection(scope.rows)):
-            raise NeedsDense(sparse)
-    unrounded, placement = Unrounded(state.unrounded, scope), Placement(links, scope)
-    dtypes = _param_dtypes(raw, find_steps(tx, node, links, scope), unrounded, scope)
-    scope = scope.replace(dtypes={i: (raw[i].dtype, dtype) for i, dtype in dtypes.items()})
-    scope = scope.only(scope.members - unread(links))
+    dtypes = {i: g.dtype if floats is None else floats[i].dtype for i, g in given.items()}
+    for i in (i for i in given if floats is None and dtypes[i].itemsize < 4):
+        # A step is for a parameter that has 32 bits, or it would have master weights.
+        dtypes[i] = working_dtype(dtypes[i]) if effect_on(plan, i).kind == "step" else dtypes[i]
+    master = MasterWeights.of(state.unrounded, ctx)
     if floats is not None:
-        floats = placement.inputs(floats)
-        is_exact = any(link.exact_params for link in tx.walk())
-        scope = scope.replace(params=unrounded.exact(floats) if is_exact else floats)
+        floats = placement.inputs(floats, ctx.sparse) if placement else floats
+        is_exact = master and any(link.exact_params for link in tx.walk())
+        ctx = ctx.replace(params=master.exact(floats) if master and is_exact else floats)
 
-    def working(leaves: Leaves) -> Leaves:
-        leaves = placement.inputs(scope.select(leaves))
-        return {i: _in_working_type(g, dtypes[i]) for i, g in leaves.items()}
+    def inputs(leaves: Leaves) -> Leaves:
+        # Links upcast 16-bit gradients themselves: a copy that was upcast here would need a buffer.
+        leaves = placement.inputs(leaves, ctx.sparse) if placement else leaves
+        wanted = {i: working_dtype(dtypes[i]) for i in leaves}
+        return {
+            i: cast(g, g.dtype if working_dtype(g.dtype) == wanted[i] else wanted[i])
+            for i, g in leaves.items()
+        }
 
-    scope = scope.replace(given=working(raw))
-    node = tx.advance(scope.given, node, scope)
-    again = raw if tx.inert else {i: reread(g) for i, g in scope.select(raw).items()}
-    steps = tx.emit(working(again), node, scope.replace(final=True))
+    first = inputs(ctx.select(given))
+    ctx = ctx.replace(inputs=given | first)
+    node = tx.update_state(first, node, ctx)
+    again = inputs(reread(ctx.select(given))) if plan.has_state_update else first
+    updates = tx.compute_updates(again, node, ctx.replace(final=True))
 
-    raw = gradients.without_examples(steps)
-    moves, sums = unrounded.add(steps, floats)
-    updates = {i: cast(step, dtypes[i]) for i, step in steps.items() if i not in moves} | moves
-    frozen = {i: jnp.zeros_like(g, dtypes[i]) for i, g in raw.items() if i not in updates}
-    links_state = pack(tx, placement.node(tx, node))
-    new_state = State(increment(scope.count), links_state, placement.unrounded(sums))
-    return gradients.as_given(placement.updates(updates) | frozen), new_state
+    updates = plan.pause(updates, node) if plan.paused else updates
+    updates, masters = master.add(updates, floats) if master else (updates, state.unrounded)
+    updates = {i: cast(update, dtypes[i]) for i, update in updates.items()}
+    updates = placement.updates(updates, ctx.sparse) if placement else updates
+    state = _packed(increment(count), node, masters, plan, placement)
+    return gradients.as_given(updates, dtypes), state
 
 
-update = jax.jit(plain_update)
-inlined_update = jax.jit(plain_update, inline=True)
+# A state that reads no parameter still belongs on their devices.
+compiled_init = jax.jit(init, keep_unused=True)
+compiled_update = jax.jit(update)
+inlined_update = jax.jit(update, inline=True)
 """For use inside a `jit`, which is slow to compile a call with thousands of operands."""
 
 
-def _in_working_type(g: Array, param_dtype: np.dtype) -> Array:
-    """Links widen 16-bit gradients themselves: a copy widened here would need a buffer."""
-    working = working_dtype(param_dtype)
-    return cast(g, g.dtype if working_dtype(g.dtype) == working else working)
+def uncompiled_init(tx: Transformation, params: PyTree) -> State:
+    """`init`, with the small arrays in buffers of their own, on the params' devices."""
+    layout = Layout(init(tx, params), lambda _: False)
+    small = {i: x for i, x in enumerate(layout.leaves) if x is not None and x.size < 4096}
+    return layout.replace(_beside(params, small))
 
 
-def _param_dtypes(
-    raw: Leaves, stepped: frozenset[int], unrounded: Unrounded, scope: Scope
-) -> dict[int, np.dtype]:
-    """Each parameter's type, which its update will have. Without params, the state tells."""
-    dtypes = {}
-    for i, g in raw.items():
-        narrow = unrounded.dtype(i)
-        if scope.params is None:
-            dtypes[i] = narrow or (working_dtype(g.dtype) if i in stepped else g.dtype)
-            continue
-        dtypes[i] = scope.params[i].dtype
-        if narrow is None and i in stepped and is_narrow(dtypes[i]):
-            raise scope.error(
-                f"{scope.layout.describe(i)} is {dtypes[i]}, but was not at init, so its small "
-                "steps would be lost. Cast the params before calling init."
-            )
-    return dtypes
+_beside = jax.jit(lambda params, small: jax.tree.map(jnp.copy, small), keep_unused=True)
 
 
-def _check_keywords(tx: Link, extra: Mapping[str, Any]) -> None:
+def _packed(count: Any, node: Node, masters: PyTree, plan: Plan, placement: Any) -> State:
+    entries = plan.entries(node)
+    if placement:
+        entries, masters = placement.entries(entries), placement.master_weights(masters)
+    return State(count, pack(entries), masters)
+
+
+def _check_keywords(tx: Transformation, extra: Mapping[str, Any]) -> None:
     links = list(tx.walk())
-    known = ["params", *(name for link in links for name in link.extra_args)]
     for name in extra:
-        if not any(link.takes(name) for link in links):
+        if not any(link.accepts(name, extra) for link in links):
+            known = ["params", *(name for link in links for name in link.extra_args)]
             close = difflib.get_close_matches(name, known, n=1)
             advice = f" Did you mean {close[0]!r}?" if close else ""
             raise TypeError(f"{tx.name}: no link takes the argument {name!r} of update.{advice}")

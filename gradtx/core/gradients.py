@@ -4,92 +4,104 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from gradtx.core.layout import View
-from gradtx.core.leaves import is_float, is_float0, misfit
-from gradtx.core.link import Link
-from gradtx.core.parts import Shards
-from gradtx.core.scope import Leaves, Scope
-from gradtx.numerics import sharded_like
-from gradtx.numerics.shards import spanned_axes, spanning, varying, varying_along
+from gradtx.backend.shards import sharded_like, varying, varying_along
+from gradtx.core.plan import Plan, make_plan
+from gradtx.core.protocol import Transformation
+from gradtx.core.trees.layout import Layout, Leaves
+from gradtx.core.trees.leaves import is_float, is_float0, mismatch
 from gradtx.tree import PyTree
-from gradtx.tree.sparse import Entries, densified, is_sparse
+from gradtx.tree.sparse import SPARSE_TYPES, Entries, densified
+
+
+def plan_for(tx: Transformation, grads: PyTree, params: PyTree) -> Plan:
+    """The plan for the leaves that have a gradient and can be trained."""
+    layout = Layout(grads if params is None else params)
+    given = layout.view(grads, f"{tx.name}: the gradient").present()
+    trained = [i for i, g in given.items() if not is_float0(g)]
+    return make_plan(tx, layout, trained if params is None else layout.floats.keys() & trained)
 
 
 class Gradients:
-    """Checks each gradient. A sparse one stays so, unless its position is in `dense`."""
+    """Checks each gradient. A sparse one stays so, unless a transformation needs it in full."""
 
-    def __init__(self, given: View, dense: frozenset[int], tx: Link, scope: Scope) -> None:
-        self._given, self._scope = given, scope
-        self._per_example = any(link.per_example for link in tx.walk())
-        self.raw: Leaves = {}
-        """The gradients that take part in the step."""
-        self.rows: dict[int, Entries] = {}
-        self._held: Leaves = {}
-        for i, leaf in enumerate(scope.layout.leaves):
-            if (g := given[i]) is None:
-                continue
-            try:
-                if scope.params is not None and leaf is None:
-                    raise ValueError("is an array, but the parameter is None.")
-                param = None if scope.params is None else leaf
-                if is_sparse(g):
-                    self._add_sparse(i, g, param, i in dense)
-                else:
-                    self._add(i, g, param)
-            except ValueError as problem:
-                raise scope.error(f"the gradient of {scope.layout.describe(i)} {problem}") from None
-        self.shards = Shards({i: axes for i, g in self.raw.items() if (axes := varying(g))})
-        outer = spanning.value
-        if any(outer.axes) and (outer.typed or len(outer.axes) == len(self.raw)):
-            # Another library's wrapper stands between `across_shards` and this transformation.
-            declared = dict(zip(self.raw, spanned_axes(list(self.raw.values())), strict=True))
-            self.shards = Shards(self.shards.varying, declared, outer.typed)
+    def __init__(self, plan: Plan, grads: PyTree, has_params: bool) -> None:
+        self._plan, self._layout, self._has_params = plan, plan.layout, has_params
+        self._given = plan.layout.view(grads, f"{plan.name}: the gradient")
+        self._per_example = any(each.tx.per_example for each in plan.walk())
+        self.values: Leaves = {}
+        """The gradients of the leaves that can be trained."""
+        self.sparse: dict[int, Entries] = {}
+        self._unchanged: Leaves = {}
+        given = self._given.present()
+        sparse = {i for i, g in given.items() if isinstance(g, SPARSE_TYPES)}
+        lazy = sparse - _dense_leaves(plan, sparse) if sparse else sparse
+        for i, g in given.items():
+            self._add(i, g, i in lazy)
 
-    def _add(self, i: int, g: Any, param: Any) -> None:
-        if problem := misfit(g, param, self._per_example):
-            raise ValueError(problem)
-        if param is None and not (is_float(g) or is_float0(g) or g.weak_type):
-            raise ValueError(
-                f"is {g.dtype}. Make it a float, or pass the params so that its type is known."
-            )
+    def _add(self, i: int, g: Any, keep_sparse: bool) -> None:
+        param = self._layout.leaves[i] if self._has_params else None
+        try:
+            if self._has_params and param is None:
+                raise ValueError("is an array, but the parameter is None.")
+            if isinstance(g, SPARSE_TYPES):
+                g, param = self._read_sparse(i, g, param, keep_sparse)
+            if problem := mismatch(g, param, self._per_example):
+                raise ValueError(problem)
+            if param is None and not (is_float(g) or is_float0(g) or g.weak_type):
+                raise ValueError(
+                    f"is {g.dtype}. Make it a float, or pass the params so that its type is known."
+                )
+        except ValueError as error:
+            where = self._layout.describe(i)
+            raise self._plan.error(f"the gradient of {where} {error}") from None
         if is_float(g) or (not is_float0(g) and (param is None or is_float(param))):
             g = g if is_float(g) else g.astype(float)
-            self.raw[i] = (
-                g if param is None else sharded_like(varying_along(g, varying(param)), param)
-            )
+            g = g if param is None else sharded_like(varying_along(g, varying(param)), param)
+            self.values[i] = g
         else:
             # Adding False keeps any type, whichever library applies the update.
             dtype = getattr(param, "dtype", bool)
-            shape = g.shape[self._per_example :]
-            self._held[i] = jnp.zeros(shape, dtype if jnp.issubdtype(dtype, jnp.integer) else bool)
+            dtype = dtype if jnp.issubdtype(dtype, jnp.integer) else bool
+            self._unchanged[i] = jnp.zeros(g.shape[self._per_example :], dtype)
 
-    def _add_sparse(self, i: int, g: Any, param: Any, dense: bool) -> None:
+    def _read_sparse(self, i: int, g: Any, param: Any, keep_sparse: bool) -> tuple[Any, Any]:
         if self._per_example:
             raise ValueError("is sparse, but must be dense, with the examples on its first axis.")
         if param is not None and not is_float(param):
-            raise ValueError("is sparse, but the parameter is no array of floats.")
-        if dense:
-            return self._add(i, densified(g, param), param)
-        self.rows[i], values = Entries.merged(g, None if param is None else param.shape)
-        return self._add(i, values, None if param is None else self.rows[i].take(param))
+            raise ValueError("is sparse, but the parameter is not an array of floats.")
+        if not keep_sparse:
+            return densified(g, param), param
+        self.sparse[i], values = Entries.merged(g, None if param is None else param.shape)
+        return values, None if param is None else self.sparse[i].take(param)
 
-    def without_examples(self, steps: Leaves) -> Leaves:
-        """Arrays in the shapes of the updates."""
-        if not self._per_example:
-            return self.raw
-        for i, step in steps.items():
-            if step.shape != self.raw[i].shape[1:]:
-                raise self._scope.error(
-                    f"{self._scope.layout.describe(i)} has a gradient for each example, but no "
-                    "link that aggregates them reaches it."
+    def as_given(self, updates: Leaves, dtypes: dict[int, Any]) -> PyTree:
+        """The updates in the gradients' containers, with zeros for frozen leaves."""
+        result = dict(self._unchanged)
+        for i, g in self.values.items():
+            g = g[0] if self._per_example else g
+            update = updates[i] if i in updates else jnp.zeros_like(g, dtypes[i])
+            if update.shape != g.shape:
+                raise self._plan.error(
+                    f"{self._layout.describe(i)} has a gradient for each example, but no link "
+                    "that aggregates them reaches it."
                 )
-        return {i: g[0] for i, g in self.raw.items()}
+            if i in self.sparse:
+                result[i] = self.sparse[i].like(self._given[i], update)
+            else:
+                result[i] = sharded_like(update, self._layout.leaves[i] if self._has_params else g)
+        return self._given.replace(result)
 
-    def as_given(self, updates: Leaves) -> PyTree:
-        """The updates in the gradients' containers, and sharded like the params."""
-        like = self.raw | (self._scope.params or {})
-        result = {
-            i: self.rows[i].like(self._given[i], u) if i in self.rows else sharded_like(u, like[i])
-            for i, u in updates.items()
-        }
-        return self._given.replace(result | self._held)
+
+def _dense_leaves(root: Plan, sparse: set[int]) -> set[int]:
+    """The sparse gradients that some transformation needs in full."""
+    plans = [plan for plan in root.walk() if plan.layout is root.layout]
+    declared = [plan for plan in plans if plan.tx.supports_sparse is not None]
+    dense = sparse.intersection(frozenset().union(*(p.tx.dense_leaves(p) for p in declared)))
+    for plan in (plan for plan in plans if plan not in declared):
+        for i in plan.leaves & sparse - dense:
+            raise plan.error(
+                f"the gradient of {plan.layout.describe(i)} is sparse, and {plan.tx.name} does not "
+                "declare what to do with it. In its class, set supports_sparse = True to update "
+                "just the named rows, or False to get the dense gradient."
+            )
+    return dense

@@ -1,49 +1,22 @@
-"""What a rule sees of one leaf, and what it keeps for it."""
+"""What a rule's maths sees of one leaf, and the calls of that maths.
+
+The calls are jitted, so that leaves of one shape are traced once.
+"""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
-from gradtx.core import quantized
-from gradtx.numerics import cast
-
-
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """An array that a rule keeps for each leaf, by default with the leaf's shape and sharding.
-
-    Attributes:
-        initial: What it is filled with, or a function from the parameter to its first value.
-        real: Whether it is real even for a complex leaf, as a second moment is.
-        dtype: The type to store it in. The default is the leaf's, and at least 32 bits.
-        like: For another shape, a function from the parameter to an array of that shape, such as
-            `jnp.sum`, or to `None` where the leaf needs no such slot.
-        exact: Whether it holds a point or a total that must not be quantized, or left behind on the
-            rows that a sparse gradient skips. That is so too if `initial` is a function.
-    """
-
-    initial: Any = 0.0
-    real: bool = False
-    dtype: DTypeLike | None = None
-    like: Callable[[Array], Array | None] | None = None
-    exact: bool = False
-
-    @property
-    def is_exact(self) -> bool:
-        return self.exact or callable(self.initial)
-
-    def code_type(self, x: Any, bits: int | None) -> np.dtype | None:
-        """The type of the codes that hold x in this slot, if it is worth quantizing."""
-        if bits is None or self.is_exact or self.like or x.size < quantized.SMALLEST_LEAF:
-            return None
-        saves = jnp.issubdtype(x.dtype, jnp.floating) and 8 * x.dtype.itemsize > bits
-        return np.dtype(f"int{bits}") if saves else None
+from gradtx.backend import cpu, shards
+from gradtx.core.storage import quantized
+from gradtx.core.storage.slots import Slot
+from gradtx.core.trees.layout import CODES
+from gradtx.core.trees.leaves import fill_like, is_float, storage_dtype
+from gradtx.numerics import cast, real_dtype, widen, working_dtype
 
 
 @jax.tree_util.register_dataclass
@@ -75,9 +48,112 @@ class Leaf:
         return known[name]
 
 
-def loss_value(leaf: Leaf, owner: str) -> Array:
-    """The `value` that `update` was given, as a float."""
-    value = leaf.extra["value"]
-    if getattr(value, "shape", None) != ():
-        raise ValueError(f"{owner}: value must be the loss, a single number, got {value!r}.")
-    return cast(value, leaf.time.dtype)
+def check_names(owner: str, taken: Iterable[str], **kinds: Iterable[str]) -> None:
+    """Refuses two things that would be the same attribute of a `Leaf`."""
+    seen = {*Leaf.__dataclass_fields__, *taken}
+    for kind, names in kinds.items():
+        for name in names:
+            if name in seen:
+                what = kind.replace("_", " ")
+                raise ValueError(f"{owner}: leaf.{name} is taken, so rename the {what} {name!r}.")
+            seen.add(name)
+
+
+@jax.jit(static_argnames="bits")
+def init_slots(rule: Any, param: Array, bits: int | None = None) -> dict[str, Any]:
+    """The slots of a new state."""
+    working = working_dtype(param.dtype)
+
+    def first(slot: Slot) -> Any:
+        if (template := param if slot.like is None else slot.like(param)) is None:
+            return None
+        if slot.like and not template.shape:
+            template = shards.add_shards(template, *shards.spanned_axes([param]))
+        value = slot.initial(widen(param)) if callable(slot.initial) else slot.initial
+        is_real = slot.real or slot.dtype is bool
+        dtype = storage_dtype(real_dtype(working) if is_real else working, slot.dtype)
+        x = fill_like(template, value, dtype)
+        if code_type := slot.code_type(x, bits):
+            # Else XLA would encode the constant while it compiles, which takes minutes.
+            return quantized.encoded(jax.lax.optimization_barrier(x), quantized.blank(x, code_type))
+        return x
+
+    return {name: first(slot) for name, slot in rule.in_dtype(working).slots().items()}
+
+
+@jax.jit(static_argnames="computed")
+def accumulate(
+    rule: Any, g: Array, leaf: Leaf, turn: Array | None = None, computed: bool = False
+) -> tuple[Any, Any, Any]:
+    """The new slots, the other values that the rule hands to its `direction`, and the next turn."""
+
+    def step() -> tuple[Any, Any, Any]:
+        wide = widen(g)
+        typed, opened = rule.in_dtype(wide.dtype), _opened(leaf, wide)
+
+        def maths(g: Array, slots: Any, param: Any) -> dict[str, Any]:
+            return typed.accumulate(g, dataclasses.replace(opened, slots=slots, param=param))
+
+        new, next_turn = cpu.overwrite(maths, wide, opened, leaf.param, turn, computed, rule.costly)
+        present = {name: old for name, old in leaf.slots.items() if old is not None}
+        if not new.keys() >= present.keys():
+            raise ValueError(f"{rule.name}: accumulate returned {list(new)}, not {list(present)}.")
+        handed = {name: value for name, value in new.items() if name not in leaf.slots}
+        check_names(rule.name, leaf.others, value=handed)
+        kept = {name: _kept(new[name], old, rule, name, leaf.step) for name, old in present.items()}
+        return leaf.slots | kept, handed, next_turn
+
+    is_quantized = any(isinstance(x, Mapping) for x in leaf.slots.values())
+    return cpu.in_a_branch(step, leaf.step > 0, leaf.slots) if is_quantized else step()
+
+
+@jax.jit
+def tally(rule: Any, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:
+    g = widen(g)
+    return rule.in_dtype(g.dtype).tally(g, _opened(old, g), _opened(new, g))
+
+
+@jax.jit(static_argnames="final")
+def direction(rule: Any, g: Array, leaf: Leaf, final: bool = False) -> Array:
+    g = widen(g)
+    if final:
+        slots, others, param = cpu.reread((leaf.slots, leaf.others, leaf.param))
+        leaf = dataclasses.replace(leaf, slots=slots, others=others, param=param)
+    result = rule.in_dtype(g.dtype).direction(g, _opened(leaf, g))
+    _check_shape(result, g.shape[rule.per_example :], rule, "the direction")
+    result = cast(result, g.dtype)
+    result = result if any(jax.typeof(result).sharding.spec) else shards.sharded_like(result, g)
+    if not (final and rule.needs_params):
+        return result
+    # The update overwrites the parameter, which a slot that follows it still has to read.
+    return cpu.after(result, *(leaf.slots[k] for k, slot in rule.slots().items() if slot.is_exact))
+
+
+def _opened(leaf: Leaf, g: Array) -> Leaf:
+    """The leaf with its arrays decoded, and in the precision of g."""
+    real = real_dtype(g.dtype)
+
+    def opened(x: Any) -> Array:
+        x = quantized.decoded(x) if isinstance(x, Mapping) else x
+        return cast(x, storage_dtype(x.dtype, real)) if is_float(x) else x
+
+    slots = {name: opened(x) for name, x in leaf.slots.items()}
+    others, param = jax.tree.map(opened, (leaf.others, leaf.param))
+    time = leaf.step.astype(real)
+    return dataclasses.replace(leaf, slots=slots, others=others, param=param, time=time)
+
+
+def _check_shape(result: Array, shape: tuple[int, ...], rule: Any, what: str) -> None:
+    if jnp.shape(result) != shape:
+        raise ValueError(f"{rule.name}: {what} has shape {jnp.shape(result)}, not {shape}.")
+
+
+def _kept(new: Array, old: Any, rule: Any, name: str, step: Array) -> Any:
+    """A slot's new value, in the form of its old one."""
+    array = old[CODES] if isinstance(old, Mapping) else old
+    if jnp.iscomplexobj(new) and not jnp.iscomplexobj(array):
+        raise ValueError(f"{rule.name}: a complex value cannot go in the real slot {name!r}.")
+    _check_shape(new, array.shape, rule, name)
+    if array is not old:
+        return quantized.encoded(new, old, step, rule.slots()[name].real)
+    return shards.varying_along(cast(new, old.dtype), shards.varying(old))

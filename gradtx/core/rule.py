@@ -1,33 +1,41 @@
 """Rules: the maths of one leaf, lifted to whole trees."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from gradtx.core import calls as one_leaf
-from gradtx.core.calls import check_part, in_precision
-from gradtx.core.fields import hyper_fields
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.leaves import is_float
-from gradtx.core.link import Link, Node
-from gradtx.core.scope import Leaves, Scope
-from gradtx.core.slots import StoredSlot
+from gradtx.backend import cpu
+from gradtx.backend.mixing import mixes
+from gradtx.backend.shards import spread_like
+from gradtx.core import leaf as one_leaf
+from gradtx.core.context import Context
+from gradtx.core.effects import as_returns
+from gradtx.core.functions import call_on_leaves, holds_functions
+from gradtx.core.leaf import Leaf, check_names
+from gradtx.core.module.base import FieldError
+from gradtx.core.module.hyper import hyper_fields
+from gradtx.core.plan import Plan
+from gradtx.core.protocol import Node, Transformation
+from gradtx.core.storage.slots import Slot
 from gradtx.core.transformation import GradientTransformation
-from gradtx.numerics import cast, increment, widest_real_dtype
-from gradtx.numerics.reductions import is_converted
-from gradtx.numerics.staging import is_large
+from gradtx.core.trees.layout import Leaves, View
+from gradtx.core.trees.leaves import is_float
+from gradtx.numerics import cast, increment, real_dtype, widest_real_dtype
 
 
-class _Note(NamedTuple):
+class Aux(NamedTuple):
+    """What a rule computes in `update_state` and does not store."""
+
     summary: Any
     handed: dict[int, dict[str, Any]]
-    """For each leaf, values that last for this step only."""
 
 
 class Rule(GradientTransformation):
@@ -37,8 +45,18 @@ class Rule(GradientTransformation):
     with state also defines `slots` and `accumulate`. Inside those methods each hyperparameter is
     an array that holds this leaf's value at this step, and all arrays have at least 32 bits.
 
+    Attributes:
+        returns: `"step"` if the rule applies a learning rate, `"direction"` if it is an
+            optimizer's direction that awaits one, or `"gradient"` if it only adjusts its input.
+        supports_sparse: Whether it updates just the rows that a sparse gradient names.
+        decays: The name of the hyperparameter by which it pulls the params towards zero, or `False`.
+        needs_params: Whether the maths reads `leaf.param`.
+        costly: Whether `accumulate` needs large temporaries.
+
     >>> class sign_of_average(gradtx.Rule):
     ...     beta: gradtx.Hyper = gradtx.decay_rate(0.9)
+    ...
+    ...     returns = "direction"
     ...
     ...     def slots(self):
     ...         return {"mean": gradtx.Slot()}
@@ -53,10 +71,9 @@ class Rule(GradientTransformation):
     Array(-1., dtype=float32)
     """
 
+    returns = None
     needs_params: ClassVar[bool] = False
-    """Whether the maths reads `leaf.param`."""
     costly: ClassVar[bool] = False
-    """Whether `accumulate` needs large temporaries, so that leaves should take turns."""
 
     def slots(self) -> dict[str, Slot]:
         """The arrays to keep for each leaf, by name."""
@@ -69,7 +86,7 @@ class Rule(GradientTransformation):
     def summarize(self, grads: list[Array]) -> Any:
         """Reduces all gradients to a few numbers, which each leaf sees as `leaf.summary`.
 
-        These gradients may have 16 bits. The reductions in `gradtx.tree` widen them as they read.
+        These gradients may have 16 bits. The reductions in `gradtx.tree` upcast them as they read.
         """
         return None
 
@@ -93,181 +110,247 @@ class Rule(GradientTransformation):
         """The output, from the gradient and the slots' new values."""
         raise NotImplementedError(f"{self.name} must define direction(g, leaf).")
 
+    # Traits that follow from the methods above, unless a rule declares them
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            as_returns(self.returns)
+        except ValueError as error:
+            raise FieldError(self.name, "returns", str(error)) from None
+        if self.decays and self.decays not in self._hyper_fields:
+            problem = f"must name one of the hyperparameters {list(self._hyper_fields)}."
+            raise FieldError(self.name, "decays", problem)
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        optional = "shared", "summarize", "accumulate", "tally"
+        cls._defined = {name for name in optional if getattr(cls, name) is not getattr(Rule, name)}
+
+    _defined: ClassVar[set[str]] = set()
+
     @property
     def stateful(self) -> bool:
-        return bool(self.slots()) or self._defines("shared")
+        return bool(self.slots()) or "shared" in self._defined
 
     @property
-    def tree_wide(self) -> bool:
-        return self._defines("summarize") or self._defines("tally")
+    def couples_leaves(self) -> bool:
+        return "summarize" in self._defined or "tally" in self._defined
 
     @property
-    def busy(self) -> bool:
-        return super().busy or self._defines("accumulate")
+    def updates_state(self) -> bool:
+        return bool(self._defined or self.slots())
 
     @property
-    def accumulates(self) -> bool:
-        return bool(self.slots()) or self._defines("accumulate")
-
-    @property
-    def _advances(self) -> bool:
-        """Whether `advance` visits the leaves."""
-        return self.accumulates or self._defines("shared")
-
-    @property
-    def takes_rows(self) -> bool:
-        keeps_points = any(slot.is_exact for slot in self.slots().values())
-        return not (keeps_points or self.has_odd_slots or self.costly or self._defines("tally"))
-
-    @property
-    def has_odd_slots(self) -> bool:
+    def reshapes_state(self) -> bool:
         return any(slot.like not in (None, jnp.sum) for slot in self.slots().values())
 
-    def map_bulk(self, function: Callable[[Array], Any], own: Any, scope: Scope) -> Any:
-        return own | {k: jax.tree.map(function, own[k]) for k in self.slots()}
+    @property
+    def supports_sparse(self) -> bool | None:
+        keeps_points = any(slot.is_exact for slot in self.slots().values())
+        needs_all = keeps_points or self.reshapes_state or self.costly or "tally" in self._defined
+        return False if needs_all else None
 
-    def _defines(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(Rule, method)
+    @property
+    def decays(self) -> str | bool | None:
+        return None if self.needs_params else False
 
-    def start(self, scope: Scope) -> Any:
-        params = scope.require_params(self.name)
-        rules = self._bind(params, scope)
-        if not self.stateful:
-            return None
-        if taken := self.slots().keys() & {field.name for field in dataclasses.fields(Leaf)}:
-            name = min(taken)
-            raise ValueError(f"{self.name}: leaf.{name} is taken, so rename the slot {name!r}.")
-        calls = {i: (rules[i], param) for i, param in params.items()}
-        slots = scope.on_leaves(one_leaf.start, calls, bits=scope.bits)
-        own = {k: scope.layout.build({i: slots[i][k] for i in slots}) for k in self.slots()}
-        if not self._defines("shared"):
-            return own
-        dtype = widest_real_dtype(params.values())
-        first = {k: jnp.asarray(x) for k, x in self._bind_whole(scope, dtype).shared().items()}
-        return own | {k: cast(x, dtype if is_float(x) else x.dtype) for k, x in first.items()}
+    @property
+    def preserves_zero(self) -> bool | None:
+        return None if self.returns is None else True
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        routed = zip(self.parts, node.parts, self.scopes(scope), strict=True)
-        parts = tuple(part.advance(grads, inner, its) for part, inner, its in routed)
-        note = _Note(self._summary(grads, scope), self._deal(grads, node))
-        node = Node(node.own, parts, note)
-        if not self._advances:
+    @classmethod
+    def has_slots(cls, entry: dict[str, Any]) -> bool:
+        # The slots' names may depend on fields, and only their defaults are known here.
+        with contextlib.suppress(AttributeError, TypeError):
+            return bool(entry.keys() & cls.slots(object.__new__(cls)).keys())
+        return False
+
+    def map_slots(self, function: Callable[[Array], Any], state: Any, plan: Plan) -> Any:
+        return state | {name: jax.tree.map(function, state[name]) for name in self.slots()}
+
+    # The step
+
+    def init_state(self, ctx: Context) -> Any:
+        params, slots = ctx.require_params(), self.slots()
+        rules, shared = self._bind(params, ctx), self._first_shared(ctx, params.values())
+        check_names(self.name, (), slot=slots, shared_number=shared, field=self._child_fields)
+        state: dict[str, Leaves] = {name: {} for name in slots}
+        for i, param in params.items() if slots else ():
+            first = self._call(one_leaf.init_slots, i, ctx, rules[i], param, ctx.bits)
+            for name, x in first.items():
+                # The maths of a matrix gathers it, but what is kept between steps can stay split.
+                is_gathered = x is not None and self.costly and slots[name].like
+                state[name][i] = spread_like(x, param) if is_gathered else x
+        return {name: ctx.plan.layout.build(x) for name, x in state.items()} | shared or None
+
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        children = [
+            child.update_state(ctx.child(n).select(grads), node.children[n], ctx.child(n))
+            for n, child in enumerate(self.children)
+        ]
+        summary = None
+        if "summarize" in self._defined:
+            summary = call_on_leaves(
+                lambda g: self.summarize([g[i] for i in sorted(g)]), ctx, grads
+            )
+        aux = Aux(summary, self.first_handed(grads, node, ctx))
+        node = Node(node.state, tuple(children), aux)
+        slots = self.slots()
+        if not (slots or self._defined - {"summarize"}):
             return node
 
-        stored, shared = self._stored(node, scope)
-        calls = dict(self._calls(grads, stored, shared, node, scope, check=True))
+        views, shared, calls = self._leaves(grads, node, ctx)
         new = {i: leaf for i, (_, _, leaf) in calls.items()}
-        accumulated = self._accumulated(calls, scope) if self.accumulates else {}
-        for i, (slots, handed, _) in accumulated.items():
-            note.handed[i] = note.handed.get(i, {}) | handed
-            new[i] = dataclasses.replace(new[i], slots=slots, others=new[i].others | handed)
-        if shared and (calls or not self._defines("tally")):
-            tallied = calls if self._defines("tally") else {}
-            tallies = scope.on_leaves(one_leaf.tally, {i: (*calls[i], new[i]) for i in tallied})
-            terms = list(tallies.values())
-            shared = self._concluded(terms, shared, note, widest_real_dtype(grads.values()), scope)
-        steps = {i: leaf.step for i, leaf in new.items()}
-        own = {k: x.written({i: new[i].slots[k] for i in new}, steps) for k, x in stored.items()}
-        return node._replace(own=own | shared or None)
+        if slots or "accumulate" in self._defined:
+            results = cpu.in_turns(
+                lambda i, *turn: self._call(one_leaf.accumulate, i, ctx, *calls[i], *turn),
+                *({i: grads[i] for i in calls}, ctx.inputs, self.costly or bool(children)),
+            )
+            for i, (values, handed, _) in results.items():
+                aux.handed[i] = aux.handed.get(i, {}) | handed
+                new[i] = dataclasses.replace(new[i], slots=values, others=new[i].others | handed)
+        if shared and (calls or "tally" not in self._defined):
+            tallied = calls if "tally" in self._defined else ()
+            terms = [self._call(one_leaf.tally, i, ctx, *calls[i], new[i]) for i in tallied]
+            shared = self._concluded(terms, shared, summary, widest_real_dtype(grads.values()), ctx)
+        state = {}
+        for name, view in views.items():
+            written = {i: x for i, leaf in new.items() if (x := leaf.slots[name]) is not None}
+            state[name] = view.replace(
+                {i: slots[name].write(view[i], x, new[i].step, i, ctx) for i, x in written.items()}
+            )
+        return node._replace(state=state | shared or None)
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        calls = self._calls(grads, *self._stored(node, scope), node, scope, not self._advances)
-        outputs = scope.on_leaves(one_leaf.direction, dict(calls), final=scope.final)
-        return outputs | {i: scope.rows[i].masked(outputs[i]) for i in scope.rows if i in outputs}
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        updates = {}
+        for i, call in self._leaves(grads, node, ctx, stage="direction")[2].items():
+            update = self._call(one_leaf.direction, i, ctx, *call, ctx.final)
+            updates[i] = ctx.sparse[i].masked(update) if i in ctx.sparse else update
+        return updates
 
-    def _accumulated(self, calls: dict[int, Any], scope: Scope) -> dict[int, Any]:
-        """Calls `accumulate`. Large leaves that may need temporaries take turns."""
-        results, turn = {}, None
-        for i, (rule, g, old) in calls.items():
-            unstored = is_converted(g) or g is not scope.given.get(i)
-            if is_large(g) and (unstored or self.costly or self._inner):
-                # A turn that differs between devices would make a replicated leaf differ too.
-                turn = None if scope.shards.varying else turn
-                results[i] = scope.on_leaf(i, one_leaf.accumulate, rule, g, old, turn, unstored)
-                turn = results[i][2]
-        rest = {i: arguments for i, arguments in calls.items() if i not in results}
-        return results | scope.on_leaves(one_leaf.accumulate, rest)
-
-    def _summary(self, grads: Leaves, scope: Scope) -> Any:
-        if not self._defines("summarize"):
-            return None
-        return scope.on_whole_leaves(
-            self.name, lambda g: self.summarize([g[i] for i in sorted(g)]), grads
-        )
-
-    def _deal(self, grads: Leaves, node: Node) -> dict[int, dict[str, Any]]:
+    def first_handed(self, grads: Leaves, node: Node, ctx: Context) -> dict[int, dict[str, Any]]:
         """Values for each leaf to begin the step with."""
         return {}
 
-    def _stored(self, node: Node, scope: Scope) -> tuple[dict[str, StoredSlot], dict[str, Array]]:
-        own, slots = node.own or {}, self.slots()
-        shared = self._bind_whole(scope, np.float32).shared() if self._defines("shared") else {}
-        if sorted(own) != (wanted := sorted([*slots, *shared])):
-            raise scope.error(
-                f"the state of {self.name} holds {sorted(own)}, but it needs {wanted}."
-            )
-        return {k: StoredSlot(slots[k], own[k], scope) for k in slots}, {k: own[k] for k in shared}
-
-    def _concluded(
-        self, terms: list[Any], shared: dict[str, Array], note: _Note, dtype: Any, scope: Scope
-    ) -> dict[str, Array]:
-        sums = {k: jnp.stack([cast(t[k], dtype) for t in terms]).sum(0) for k in (terms or [{}])[0]}
-        extra = {name: scope.extra[name] for name in self.extra_args}
-        step = increment(scope.count)
-        tree = Leaf({}, shared, None, note.summary, extra, step, step.astype(dtype))
-        new = self._bind_whole(scope, dtype).conclude(sums, tree)
-        return {k: cast(new[k], old.dtype) for k, old in shared.items()}
-
-    def _bind(self, leaves: Leaves, scope: Scope) -> dict[int, Self]:
-        """For each leaf, the rule with that leaf's hyperparameters and labels at this step."""
-        decays = hyper_fields(self, "decay")
-        values: dict[str, dict[int, Any]] = {
-            name: (scope.decays if name in decays else scope.per_leaf)(value, name, leaves)
-            for name, value in hyper_fields(self).items()
-        }
-        values |= {k: scope.labels(x, k) for k, x in hyper_fields(self, "labels").items()}
-        alone = self._with(**dict.fromkeys(self._inner))
-        return {i: alone._with(**{name: values[name][i] for name in values}) for i in leaves}
-
-    def _bind_whole(self, scope: Scope, dtype: Any) -> Self:
-        """The rule with the one value that each hyperparameter has for the whole tree."""
-        decays = hyper_fields(self, "decay")
-        values = {
-            name: (scope.scalar_decay if name in decays else scope.scalar)(value, name)
-            for name, value in hyper_fields(self).items()
-        }
-        return in_precision(self._with(**values), dtype)
+    def in_dtype(self, dtype: DTypeLike) -> Self:
+        """The rule with its hyperparameters in the real type of a leaf's arithmetic."""
+        to_real = functools.partial(cast, dtype=real_dtype(dtype))
+        return self._with(**jax.tree.map(to_real, hyper_fields(self)))
 
     @property
-    def _inner(self) -> dict[str, Link]:
-        """The transformations among the fields, in the order of `parts`."""
-        return {k: x for k in self._leaf_fields if isinstance(x := getattr(self, k), Link)}
+    def _child_fields(self) -> list[str]:
+        return [k for k in self._leaf_fields if isinstance(vars(self)[k], Transformation)]
 
-    def _calls(
-        self,
-        grads: Leaves,
-        stored: dict[str, StoredSlot],
-        shared: Any,
-        node: Node,
-        scope: Scope,
-        check: bool,
-    ) -> Iterator[tuple[int, tuple[Self, Array, Leaf]]]:
-        params = scope.require_params(self.name) if self.needs_params else {}
-        extra = {name: scope.extra[name] for name in self.extra_args}
-        summary, handed = node.note or _Note(None, {})
-        routed = zip(self._inner.items(), node.parts, self.scopes(scope), strict=True)
-        outputs = {k: part.emit(grads, inner, its) for (k, part), inner, its in routed}
+    def _call(self, function: Any, i: int, ctx: Context, rule: Any, *args: Any) -> Any:
+        """Calls one leaf's maths."""
+        function = function.__wrapped__ if rule._is_uncached else function
+        if ctx.shards is None:
+            return function(rule, *args)
+        return ctx.shards.call([i], function, rule, *args)
+
+    @functools.cached_property
+    def _is_uncached(self) -> bool:
+        return holds_functions(self)
+
+    def _bind(self, leaves: Leaves, ctx: Context) -> dict[int, Self]:
+        """For each leaf, the rule with that leaf's hyperparameters and labels at this step."""
+        values = dict(ctx.plan.labels)
+        for name, value in hyper_fields(self).items():
+            resolve = ctx.decays if name in self._decay_fields else ctx.per_leaf
+            values[name] = resolve(value, name, leaves)
+        without_children, rules, distinct = dict.fromkeys(self._child_fields), {}, {}
+        for i in leaves:
+            fields = {name: each[i] for name, each in values.items()}
+            if (key := tuple(map(id, fields.values()))) not in distinct:
+                distinct[key] = self._with(**without_children, **fields)
+            rules[i] = ctx.stacked[i](distinct[key]) if i in ctx.stacked else distinct[key]
+        return rules
+
+    def _bind_tree(self, ctx: Context, dtype: DTypeLike) -> Self:
+        """The rule with the one value that each hyperparameter has for the whole tree."""
+        values = hyper_fields(self).items()
+        scalars = {k: ctx.scalar(value, k, k in self._decay_fields) for k, value in values}
+        return self._with(**scalars).in_dtype(dtype)
+
+    def _first_shared(self, ctx: Context, leaves: Iterable[Array]) -> dict[str, Array]:
+        if "shared" not in self._defined:
+            return {}
+        dtype = widest_real_dtype(leaves)
+        first = {k: jnp.asarray(x) for k, x in self._bind_tree(ctx, dtype).shared().items()}
+        return {k: cast(x, dtype if is_float(x) else x.dtype) for k, x in first.items()}
+
+    def _concluded(
+        self, terms: list[Any], shared: dict[str, Array], summary: Any, dtype: Any, ctx: Context
+    ) -> dict[str, Array]:
+        sums = {k: jnp.stack([cast(t[k], dtype) for t in terms]).sum(0) for k in (terms or [{}])[0]}
+        extra, step = {name: ctx.extra[name] for name in self.extra_args}, increment(ctx.count)
+        tree = Leaf({}, shared, None, summary, extra, step, step.astype(dtype))
+        new = self._bind_tree(ctx, dtype).conclude(sums, tree)
+        return {k: cast(new[k], old.dtype) for k, old in shared.items()}
+
+    def _leaves(
+        self, grads: Leaves, node: Node, ctx: Context, stage: str = "accumulate"
+    ) -> tuple[dict[str, View], dict[str, Array], dict[int, tuple[Self, Array, Leaf]]]:
+        """The stored slots, the shared numbers, and the arguments of each leaf's maths."""
+        state, slots = node.state or {}, self.slots()
+        names = self._bind_tree(ctx, np.float32).shared() if "shared" in self._defined else {}
+        if sorted(state) != (wanted := sorted([*slots, *names])):
+            problem = f"holds {sorted(state)}, but it needs {wanted}"
+            raise ctx.plan.error(f"the state of {self.name} {problem}.")
+        views, shared = {k: ctx.stored(state[k]) for k in slots}, {k: state[k] for k in names}
+        params = ctx.require_params() if self.needs_params else {}
+        extra = {name: ctx.extra[name] for name in self.extra_args}
+        summary, handed = node.aux or Aux(None, {})
+        outputs = {}
+        for n, (name, child) in enumerate(zip(self._child_fields, self.children, strict=True)):
+            inner = ctx.child(n)
+            outputs[name] = child.compute_updates(inner.select(grads), node.children[n], inner)
         grads = {i: g for i, g in grads.items() if all(i in output for output in outputs.values())}
-        reshaped, steps = any(slot.like for slot in self.slots().values()), scope.steps
-        for i, rule in self._bind(grads, scope).items():
+        reshaped, steps, calls = any(slot.like for slot in slots.values()), ctx.steps(grads), {}
+        is_first = stage == "accumulate" or not (slots or self._defined - {"summarize"})
+        for i, rule in self._bind(grads, ctx).items():
             g, param = grads[i], params.get(i)
-            param = scope.rows[i].take(param) if i in scope.rows and param is not None else param
-            wanted = dict.fromkeys(stored, g)
-            if reshaped:
-                wanted = scope.on_leaf(i, one_leaf.first_values.eval_shape, rule, g)
-            others = handed.get(i, {}) | {k: output[i] for k, output in outputs.items()}
-            leaf = Leaf(wanted, shared | others, param, summary, extra, steps[i])
-            if check:
-                check_part(rule, g, leaf, others, i, scope)
-            slots = {k: slot.read(i, wanted[k]) for k, slot in stored.items()}
-            yield i, (rule, g, dataclasses.replace(leaf, slots=slots))
+            param = ctx.sparse[i].take(param) if i in ctx.sparse and param is not None else param
+            like = self._slot_types(rule, g, i, ctx) if reshaped else dict.fromkeys(slots, g)
+            own = handed.get(i, {}) | {name: output[i] for name, output in outputs.items()}
+            values = {k: slot.read(views[k][i], like[k], i, ctx) for k, slot in slots.items()}
+            calls[i] = rule, g, Leaf(values, shared | own, param, summary, extra, steps[i])
+            if is_first and (i in ctx.sparse or (ctx.shards and ctx.shards.is_shard(i))):
+                self._check_part(*calls[i], own, i, ctx)
+        return views, shared, calls
+
+    def _slot_types(self, rule: Any, g: Array, i: int, ctx: Context) -> dict[str, Any]:
+        return jax.eval_shape(functools.partial(self._call, one_leaf.init_slots, i, ctx), rule, g)
+
+    def _check_part(self, rule: Any, g: Array, leaf: Leaf, own: Any, i: int, ctx: Context) -> None:
+        """Refuses a shard, or a sparse gradient's rows, if the maths needs the whole leaf.
+
+        `own` is the part of `leaf.others` that belongs to this leaf.
+        """
+
+        def step(g: Array, slots: Any, own: Any, param: Any) -> tuple[dict[str, Any], Array, Any]:
+            old = new = dataclasses.replace(
+                leaf, slots=slots, others=leaf.others | own, param=param
+            )
+            if slots or "accumulate" in self._defined:
+                slots, handed, _ = self._call(one_leaf.accumulate, i, ctx, rule, g, old)
+                new = dataclasses.replace(old, slots=slots, others=old.others | handed)
+            terms = self._call(one_leaf.tally, i, ctx, rule, g, old, new)
+            return new.slots, self._call(one_leaf.direction, i, ctx, rule, g, new), terms
+
+        def by_rows(*parts: Any) -> Any:
+            # A number that is only recorded may as well come from the rows.
+            slots, output, _ = step(*parts)
+            return [x for x in slots.values() if x is not None and x.shape], output
+
+        parts = g, self._slot_types(rule, g, i, ctx), own, leaf.param
+        flags = jax.tree.map(lambda x: x.ndim > 0 or g.ndim == 0, parts)
+        if i in ctx.sparse and mixes(by_rows, parts, flags, True):
+            raise ctx.plan.error(
+                f"{self.name} declares supports_sparse, but its maths mixes the elements of "
+                f"{ctx.plan.layout.describe(i)}. In its class, set supports_sparse = False."
+            )
+        is_shard = ctx.shards and ctx.shards.is_shard(i)
+        if ctx.shards and is_shard and mixes(step, parts, flags, bool(self.supports_sparse)):
+            ctx.shards.refuse(ctx.plan, [i])

@@ -1,15 +1,16 @@
 """The stored form of an optimizer's state, and its conversion to and from nodes."""
 
-import collections
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
-from gradtx.core.layout import Path
-from gradtx.core.link import Link, Node, Role
-from gradtx.core.storage import plain
+from gradtx.core.plan import Plan
+from gradtx.core.protocol import CLASSES, Node
+from gradtx.core.storage.records import plain
+from gradtx.core.trees.layout import Path
 
 
 class State(NamedTuple):
@@ -24,7 +25,7 @@ class State(NamedTuple):
     links: dict[str, Any]
     """An entry for each link that has state, under the link's name."""
     unrounded: Any
-    """For each 16-bit dtype, a tree with the float32 values that such params were rounded from."""
+    """The master weights: for each 16-bit dtype, a tree with such params' float32 values."""
 
     def __getitem__(self, key: Any) -> Any:
         return self.links[key] if isinstance(key, str) else tuple.__getitem__(self, key)
@@ -44,22 +45,6 @@ def _is_state(node: Any) -> bool:
     return is_restored or isinstance(node, State)
 
 
-def find(tree: Any, name: str) -> list[Any]:
-    """Every entry or slot of this name in a state, which may be restored or lie inside optax's."""
-    states = filter(_is_state, jax.tree.leaves(tree, _is_state))
-    return [plain(x) for state in states for x in _search(as_state(state, name).links, name)]
-
-
-def _search(entries: Any, name: str) -> Iterator[Any]:
-    if isinstance(entries, dict) and name in entries:
-        # A link may be named after its one slot, as `trace` is.
-        found = entries[name]
-        yield found[name] if isinstance(found, dict) and list(found) == [name] else found
-    elif isinstance(entries, dict):
-        for entry in entries.values():
-            yield from _search(entry, name)
-
-
 def as_state(state: Any, owner: str) -> State:
     """Also takes the plain dict that a checkpoint restored without a target holds."""
     if isinstance(state, State):
@@ -73,67 +58,76 @@ def as_state(state: Any, owner: str) -> State:
     )
 
 
-def _keys(tx: Link) -> Node:
-    """A node tree that holds each stateful link's path in `State.links`."""
-    seen: collections.Counter[Path] = collections.Counter()
-
-    def visit(link: Link, prefix: Path) -> Node:
-        key = None
-        if link.stateful:
-            seen[*prefix, link.name] += 1
-            rank = seen[*prefix, link.name]
-            key = (*prefix, link.name if rank == 1 else f"{link.name}_{rank}")
-        named = zip(link.parts, link.part_names(), strict=True)
-        return Node(key, tuple(visit(p, prefix if n is None else (*prefix, n)) for p, n in named))
-
-    return visit(tx, ())
+def find(tree: Any, name: str) -> list[Any]:
+    """Every entry or slot of this name in a state, which may be restored or lie inside optax's."""
+    states = filter(_is_state, jax.tree.leaves(tree, _is_state))
+    return [plain(x) for state in states for x in _search(as_state(state, name).links, name)]
 
 
-def pack(tx: Link, node: Node) -> dict[str, Any]:
-    """The entries of `node`, keyed by their links' names."""
+def _search(group: Any, name: str) -> Iterator[Any]:
+    """It never looks inside a slot, where the params' own names begin."""
+    for key, value in group.items():
+        if not isinstance(value, dict):
+            yield from [value] * (key == name and not jax.tree_util.all_leaves([value]))
+        elif not _is_entry(key, value):
+            yield from _search(value, name)
+        elif name in value or name == key:
+            yield value.get(name, value)
+
+
+def _is_entry(key: Any, value: dict[Any, Any]) -> bool:
+    """Whether a dict is one link's entry, and not a group of entries that may bear a link's name."""
+    if (cls := _class_of(key)) is None or cls.stateful is False:
+        return False
+    nested = {k for k, x in value.items() if _class_of(k) and isinstance(x, dict | tuple)}
+    return not nested or cls.has_slots(value)
+
+
+def _class_of(key: Any) -> Any:
+    return CLASSES.get(key) or CLASSES.get(re.sub(r"_\d+$", "", str(key)))
+
+
+def pack(entries: Mapping[Plan, Any]) -> dict[str, Any]:
+    """`State.links`, from each transformation's entry."""
     links: dict[str, Any] = {}
-
-    def visit(keys: Node, node: Node) -> None:
-        if node.own is not None:
+    for plan, entry in entries.items():
+        if entry is not None and plan.key:
             group = links
-            for name in keys.own[:-1]:
+            for name in plan.group:
                 group = group.setdefault(name, {})
-            group[keys.own[-1]] = node.own
-        for pair in zip(keys.parts, node.parts, strict=True):
-            visit(*pair)
-
-    visit(_keys(tx), node)
+            group[plan.key[-1]] = entry
     return links
 
 
-def unpack(tx: Link, links: Mapping[str, Any]) -> Node:
-    """The inverse of `pack`, which refuses another optimizer's entries."""
-    wanted: set[Path] = set()
+def unpack(root: Plan, links: Mapping[str, Any]) -> Node:
+    """The nodes of `State.links`. Refuses another optimizer's entries."""
+    keys = {plan.key for plan in root.walk() if plan.key}
 
     def mismatch(problem: str, key: Path) -> ValueError:
-        return ValueError(
-            f"{tx.name}: the state {problem} entry {'/'.join(key)!r}, so another optimizer made it."
-        )
+        entry = "/".join(key)
+        return root.error(f"the state {problem} entry {entry!r}, so another optimizer made it.")
 
-    def visit(link: Link, keys: Node) -> Node:
-        own: Any = None
-        if keys.own is not None:
-            wanted.add(keys.own)
-            own = links
-            for name in keys.own:
-                own = own.get(name) if isinstance(own, Mapping) else None
-            # Only its own `init` can tell whether another library's link has any state.
-            if own is None and link.role is not Role.UNKNOWN:
-                raise mismatch("has no", keys.own)
-        return Node(own, tuple(map(visit, link.parts, keys.parts)))
+    def node(plan: Plan) -> Node:
+        entry: Any = links if plan.key else None
+        for name in plan.key or ():
+            entry = entry.get(name) if isinstance(entry, Mapping) else None
+        if entry is None and plan.key and plan.tx.stateful:
+            raise mismatch("has no", plan.key)
+        return Node(entry, tuple(map(node, plan.children)))
 
-    def refuse_unwanted(entries: Any, prefix: Path) -> None:
-        if prefix and not any(key[: len(prefix)] == prefix for key in wanted):
-            raise mismatch("has an unexpected", prefix)
-        if prefix not in wanted:
-            for name, entry in entries.items():
-                refuse_unwanted(entry, (*prefix, name))
+    result, groups = node(root), [((), links)]
+    for prefix, group in groups:
+        for name, entry in group.items():
+            if (path := (*prefix, name)) not in keys:
+                if not any(key[: len(path)] == path for key in keys):
+                    raise mismatch("has an unexpected", path)
+                groups.append((path, entry))
+    return result
 
-    node = visit(tx, _keys(tx))
-    refuse_unwanted(links, ())
-    return node
+
+def counts(root: Plan, state: State) -> dict[Plan, Any]:
+    """The count that each transformation's schedules read at the next update."""
+    found: dict[Any, Any] = {None: state.count}
+    for plan, entry in root.entries(unpack(root, state.links)).items():
+        found[plan] = plan.tx.inner_count(entry, found[plan.parent])
+    return found

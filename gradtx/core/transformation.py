@@ -1,32 +1,36 @@
 """The public type of every transformation, and the adapter for those of other libraries."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gradtx.core import driver
-from gradtx.core.constants import hide_constants
-from gradtx.core.functions import call_functions, has_functions
-from gradtx.core.layout import Layout, Path
-from gradtx.core.leaves import fill_like, is_float
-from gradtx.core.link import Link, Node, Role
-from gradtx.core.module import data, static
-from gradtx.core.paired import is_pair, paired_update
-from gradtx.core.scope import Leaves, Scope
-from gradtx.core.state import State, as_state, unpack
+from gradtx.backend import optax_traits
+from gradtx.core import driver, functions
+from gradtx.core.context import Context
+from gradtx.core.effects import as_returns
+from gradtx.core.gradients import plan_for
+from gradtx.core.module.base import data, stable_method, static
+from gradtx.core.module.hyper import has_functions
+from gradtx.core.protocol import Node, Transformation
+from gradtx.core.state import State, as_state, counts
+from gradtx.core.storage.quantized import SMALLEST_LEAF
+from gradtx.core.trees.layout import Layout, Leaves, Path
+from gradtx.core.trees.leaves import fill_like, hide_constants, is_float, show_constants
 from gradtx.numerics import sharded_like
 from gradtx.tree import PyTree
 
 
-class GradientTransformation(Link):
+class GradientTransformation(Transformation):
     """An `(init, update)` pair of pure functions, and a pytree of its own hyperparameters.
 
     `GradientTransformation(init, update)` makes one from two functions that follow optax's
-    protocol. A `Rule` is shorter, and runs in place.
+    protocol. Its keyword `returns` declares what they return, as for a `Rule`, which is shorter
+    and runs in place.
 
     >>> init, update = gradtx.sgd(0.5)
     >>> update({"w": 1.0}, init({"w": 0.0}))[0]
@@ -36,62 +40,69 @@ class GradientTransformation(Link):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return object.__new__(Foreign if cls is GradientTransformation else cls)
 
+    @stable_method
     def init(self, params: PyTree) -> State:
         """The state before the first update."""
-        tx, params = self._prepared, params.fast if self._is_paired(params) else params
-        if self._has_functions:
-            tx = call_functions(tx, None, jnp.zeros((), jnp.int32))
-        return driver.init(tx, hide_constants(params))
+        params = hide_constants(params.fast if self.paired_with(params) else params)
+        tx, has_user_code = self._prepared[False]
+        if has_user_code:
+            # Traced first, so that a mask function which looks at values is refused.
+            jax.eval_shape(lambda p: driver.first_context(tx, show_constants(p)).count, params)
+            ctx = driver.first_context(tx, show_constants(params))
+            tx = functions.call_ahead(ctx.plan, dict.fromkeys(ctx.plan.walk(), ctx.count))
+            has_user_code = _has_user_code(tx)
+        return (driver.uncompiled_init if has_user_code else driver.compiled_init)(tx, params)
 
+    @stable_method
     def update(
         self, updates: PyTree, state: State, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, State]:
         """Turns gradients into updates, and returns them with the next state."""
         state = as_state(state, self.name)
-        if self._is_paired(params):
-            return paired_update(self.update, updates, state, params, extra)
+        if owner := self.paired_with(params):
+            return owner.update_pair(self, updates, state, params, extra)
         is_traced = isinstance(state.count, jax.core.Tracer)
-        tx = self._prepared_fixed if params is None or is_traced else self._prepared
-        step: Callable[..., Any] = driver.inlined_update if is_traced else driver.update
-        if any(map(callable, extra.values())):
-            # Such a function, as a line search's loss, may read a changing batch.
-            step = driver.plain_update
-        elif self._has_functions:
-            tx = call_functions(tx, unpack(tx, state.links), jnp.asarray(state.count))
+        tx, has_user_code = self._prepared[params is None or is_traced]
+        takes_functions = any(map(callable, extra.values()))
         updates, params, extra = hide_constants((updates, params, extra))
-        return step(tx, updates, state, params, extra)
+        if has_user_code and not takes_functions:
+            plan = plan_for(tx, *show_constants((updates, params)))
+            tx = functions.call_ahead(plan, counts(plan, state))
+            has_user_code = _has_user_code(tx)
+        run: Any = driver.inlined_update if is_traced else driver.compiled_update
+        run = driver.update if has_user_code or takes_functions else run
+        return run(tx, updates, state, params, extra)
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.init, self.update))
 
-    def _is_paired(self, params: PyTree) -> bool:
-        return is_pair(params) and any(link.name == "lookahead" for link in self.walk())
+    def paired_with(self, params: PyTree) -> Any:
+        """The link that takes these params as optax's `LookaheadParams`, if one does."""
+        if getattr(type(params), "_fields", None) != ("fast", "slow"):
+            return None
+        return next((link for link in self.walk() if hasattr(link, "update_pair")), None)
 
     @cached_property
-    def _has_functions(self) -> bool:
-        return has_functions(self)
+    def _prepared(self) -> dict[bool, tuple[Transformation, bool]]:
+        return {fixed: (self.prepared(fixed), _has_user_code(self)) for fixed in (False, True)}
 
-    @cached_property
-    def _prepared(self) -> Link:
-        return self.prepared(fixed=False)
 
-    @cached_property
-    def _prepared_fixed(self) -> Link:
-        return self.prepared(fixed=True)
+def _has_user_code(tx: Transformation) -> bool:
+    return has_functions(tx) or any(map(functions.holds_functions, tx.walk()))
 
 
 class Wrapper(GradientTransformation):
-    """Hands everything to `inner`. A subclass changes the scope that `inner` sees."""
+    """Hands everything to `inner`. A subclass changes the context that `inner` sees."""
 
     inner: GradientTransformation = data(convert=lambda tx: as_transformation(tx))
 
-    takes_rows = True
+    supports_sparse = True
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        return Node(None, (self.inner.advance(grads, node.parts[0], *self.scopes(scope)),))
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        return Node(None, (self.inner.update_state(grads, node.children[0], ctx.child()),))
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        return self.inner.emit(grads, node.parts[0], *self.scopes(scope))
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        return self.inner.compute_updates(grads, node.children[0], ctx.child())
 
 
 class Foreign(GradientTransformation):
@@ -99,11 +110,17 @@ class Foreign(GradientTransformation):
 
     init_fn: Callable[..., Any] = static()
     update_fn: Callable[..., Any] = static()
+    _: KW_ONLY
+    returns: str | None = static(None, convert=as_returns)
 
-    role: ClassVar[Role] = Role.UNKNOWN
+    stateful = decays = preserves_zero = zeroes = None
+    couples_leaves = True
 
-    def __init__(self, init: Callable[..., Any], update: Callable[..., Any]) -> None:
-        vars(self).update(init_fn=init, update_fn=update)
+    def __init__(
+        self, init: Callable[..., Any], update: Callable[..., Any], *, returns: str | None = None
+    ) -> None:
+        vars(self).update(init_fn=init, update_fn=update, returns=returns)
+        self.__post_init__()
 
     @property
     def name(self) -> str:
@@ -111,23 +128,24 @@ class Foreign(GradientTransformation):
         parts = getattr(self.init_fn, "__qualname__", "custom").split(".<locals>.")
         return parts[max(len(parts) - 2, 0)]
 
-    @property
-    def stateful(self) -> bool:
-        return True
+    @cached_property
+    def stages(self) -> Sequence[str | None]:
+        return [self.returns] if self.returns else optax_traits.stages(self.update_fn)
 
-    @property
-    def tree_wide(self) -> bool:
-        return True
-
-    def takes(self, keyword: str) -> bool:
+    def accepts(self, keyword: str, extra: Mapping[str, Any]) -> bool:
         accepted = inspect.signature(self.update_fn).parameters
         return keyword in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
 
-    def start(self, scope: Scope) -> Any:
-        if _is_empty(state := self.init_fn(scope.own_params())):
+    def init_state(self, ctx: Context) -> Any:
+        given = ctx.require_params()
+        if _is_empty(state := self.init_fn(functions.as_tree(given, ctx))):
             return None
-        params = {scope.layout.paths[i]: p for i, p in scope.require_params(self.name).items()}
-        layout = Layout(state)
+        params = {ctx.plan.layout.paths[i]: p for i, p in given.items()}
+        layout = Layout(show_constants(state))
+        if ctx.bits and any(jnp.size(x) >= SMALLEST_LEAF for x in jax.tree.leaves(layout.tree)):
+            raise ctx.plan.error(
+                f"{self.name} is no gradtx rule, so its state cannot be quantized."
+            )
 
         def beside_its_param(path: Path, x: Any) -> Any:
             owners = (params.get(path[n:]) for n in range(len(path) + 1))
@@ -137,35 +155,35 @@ class Foreign(GradientTransformation):
 
         return layout.treedef.unflatten(map(beside_its_param, layout.paths, layout.leaves))
 
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        state = self.init_fn(scope.tree(grads)) if node.own is None else node.own
-        if node.own is None and not _is_empty(state):
-            raise scope.error(
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        state, like = node.state, functions.as_tree(grads, ctx) if node.state is None else None
+        if state is None and not _is_empty(state := self.init_fn(like)):
+            raise ctx.plan.error(
                 f"the state has no entry {self.name!r}, so another optimizer made it."
             )
-        state = self._with_classes(state, grads, scope)
-        extra = {name: value for name, value in scope.extra.items() if self.takes(name)}
+        state = self._with_classes(state, grads, ctx)
+        extra = {name: x for name, x in ctx.extra.items() if self.accepts(name, ctx.extra)}
 
         def update(grads: PyTree, params: PyTree) -> Any:
             return self.update_fn(grads, state, params, **extra)
 
-        with scope.blaming_absent(self.name, grads):
-            updates, state = scope.on_trees(self.name, update, grads)
-        result = scope.leaves(updates, grads, f"the update from {self.name}")
-        return Node(None if node.own is None else state, note=result)
+        with functions.explain_missing_gradients(grads, ctx):
+            updates, state = functions.call_on_trees(update, grads, ctx, two_leaves=True)
+        result = functions.from_tree(updates, grads, f"the update from {self.name}", ctx)
+        return Node(None if node.state is None else show_constants(state), aux=result)
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        return node.note
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        return node.aux
 
-    def _with_classes(self, state: PyTree, grads: Leaves, scope: Scope) -> PyTree:
+    def _with_classes(self, state: PyTree, grads: Leaves, ctx: Context) -> PyTree:
         """A state that was restored without a target has dicts and lists in their place."""
         if not isinstance(state, dict | list):
             return state
-        fresh = Layout(jax.eval_shape(self.init_fn, scope.tree(grads)))
+        fresh = Layout(jax.eval_shape(self.init_fn, functions.as_tree(grads, ctx)))
         if type(fresh.tree) is type(state):
             return state
-        view = fresh.view(state, f"{scope.name}: the state of {self.name}")
-        return fresh.build({i: view[i] for i in range(len(fresh.leaves))})
+        view = fresh.view(state, f"{ctx.plan.name}: the state of {self.name}")
+        return fresh.build(view.present())
 
 
 def _is_empty(state: PyTree) -> bool:

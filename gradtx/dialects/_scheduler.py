@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from gradtx.core.hyper import Schedule
-from gradtx.core.module import FieldError
+from gradtx.core.module.base import FieldError
+from gradtx.core.module.hyper import Schedule
 from gradtx.core.transformation import GradientTransformation
 
 _RATES = "lr", "base_lr", "max_lr"

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec
 
 import jax
 
-from gradtx.core.hyper import is_setting
+from gradtx.core.module.hyper import is_setting
 from gradtx.core.transformation import GradientTransformation
 from gradtx.optimizers.recipe import Links, recipe
 

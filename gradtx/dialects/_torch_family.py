@@ -6,7 +6,7 @@ from typing import Any
 from gradtx.combinators.chain import chain
 from gradtx.combinators.complex import split_real_and_imaginary
 from gradtx.combinators.counts import count_per_leaf
-from gradtx.core.hyper import Hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.transformation import GradientTransformation
 from gradtx.optimizers.recipe import Links, beta_aliases, pair
 from gradtx.rules.adam import scale_by_adam, scale_by_amsgrad

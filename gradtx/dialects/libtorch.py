@@ -5,7 +5,7 @@ Adagrad and RMSprop are today's torch's. SGD and Adam differ from it.
 
 from collections.abc import Sequence
 
-from gradtx.core.hyper import Hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.dialects._torch_arguments import torch_recipe
 from gradtx.dialects._torch_family import BETAS, LR, adam_direction, momentum_direction, step
 from gradtx.dialects.torch import adagrad, rmsprop

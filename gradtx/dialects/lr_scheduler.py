@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gradtx.core.fields import as_number, choice, number, whole
-from gradtx.core.hyper import Hyper, Schedule, as_schedule
-from gradtx.core.module import FieldError, data, static
+from gradtx.core.module.base import FieldError, data, static
+from gradtx.core.module.fields import as_number, choice, integer, number
+from gradtx.core.module.hyper import Hyper, Schedule, as_schedule
 from gradtx.core.transformation import GradientTransformation
 from gradtx.dialects._scheduler import Scheduler
 from gradtx.numerics import safe_power
@@ -147,7 +147,7 @@ class cosine_annealing_warm_restarts(_FromBaseRate):
     """`CosineAnnealingWarmRestarts`: cosines of `T_0` steps, growing by the factor `T_mult`."""
 
     T_0: Hyper = number(at_least=1)
-    T_mult: int = whole(1)
+    T_mult: int = integer(1)
     eta_min: Hyper = number(0.0)
 
     def at(self, step: Array) -> ArrayLike:
@@ -290,7 +290,7 @@ class per_epoch(Schedule):
     """`schedule`, read at the number of whole epochs."""
 
     schedule: Schedule = data(convert=as_schedule)
-    steps_per_epoch: int = whole()
+    steps_per_epoch: int = integer()
 
     def __call__(self, count: ArrayLike) -> Array:
         return self.schedule(jnp.asarray(count) // self.steps_per_epoch)

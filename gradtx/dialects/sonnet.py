@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from gradtx.core.hyper import Hyper
-from gradtx.core.link import Node
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.context import Context
+from gradtx.core.module.hyper import Hyper
+from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation
+from gradtx.core.trees.layout import Leaves
+from gradtx.numerics import working_dtype
 from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.moments import scale_by_rms, scale_by_stddev
 from gradtx.rules.momentum import trace
@@ -17,20 +19,21 @@ __all__ = ["rmsprop"]
 class _InputChecks(GradientTransformation):
     """Refuses what Sonnet refuses: no parameters, and a gradient of another dtype."""
 
-    takes_rows = True
+    supports_sparse = True
 
-    def start(self, scope: Scope) -> Any:
+    def init_state(self, ctx: Context) -> Any:
         # `optax.tree_map_params` probes with a leafless object of its own, which must pass.
-        is_container = isinstance(scope.layout.tree, dict | list | tuple | None)
-        if is_container and all(leaf is None for leaf in scope.layout.leaves):
-            raise scope.error("the params are empty.")
+        is_container = isinstance(ctx.plan.layout.tree, dict | list | tuple | None)
+        if is_container and all(leaf is None for leaf in ctx.plan.layout.leaves):
+            raise ctx.plan.error("the params are empty.")
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        for i in grads.keys() - scope.rows.keys():
-            given, wanted = scope.dtypes[i]
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        for i in grads.keys() - ctx.sparse.keys():
+            given = ctx.inputs[i].dtype
+            wanted = working_dtype(given) if ctx.params is None else ctx.plan.layout.leaves[i].dtype
             if given != wanted:
-                raise scope.error(
-                    f"the gradient of {scope.layout.describe(i)} has dtype {given}, "
+                raise ctx.plan.error(
+                    f"the gradient of {ctx.plan.layout.describe(i)} has dtype {given}, "
                     f"but the parameter has dtype {wanted}."
                 )
         return grads

@@ -13,8 +13,8 @@ import numpy as np
 from gradtx.combinators.chain import chain
 from gradtx.combinators.complex import split_real_and_imaginary
 from gradtx.combinators.counts import count_per_leaf
-from gradtx.core.hyper import Hyper
-from gradtx.core.module import FieldError
+from gradtx.core.module.base import FieldError
+from gradtx.core.module.hyper import Hyper
 from gradtx.dialects import lr_scheduler
 from gradtx.dialects._torch_arguments import torch_recipe
 from gradtx.dialects._torch_family import (

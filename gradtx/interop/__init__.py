@@ -1,7 +1,8 @@
 """Working with other libraries: handing them a transformation, and taking over their runs."""
 
 from gradtx.interop.adapter import to_optax
+from gradtx.interop.convert import convert_state
 from gradtx.interop.optax_state import from_optax
 from gradtx.interop.torch_state import from_torch
 
-__all__ = ["from_optax", "from_torch", "to_optax"]
+__all__ = ["convert_state", "from_optax", "from_torch", "to_optax"]

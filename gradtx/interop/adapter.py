@@ -16,7 +16,9 @@ def to_optax(tx: GradientTransformation) -> Any:
     import optax
 
     def update(updates: PyTree, state: State, params: PyTree = None, **extra: Any) -> Any:
-        taken = {k: v for k, v in extra.items() if any(link.takes(k) for link in tx.walk())}
+        taken = {
+            k: v for k, v in extra.items() if any(link.accepts(k, extra) for link in tx.walk())
+        }
         return tx.update(updates, state, params, **taken)
 
     return optax.GradientTransformationExtraArgs(tx.init, update)

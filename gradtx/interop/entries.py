@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx.core.layout import Path
+from gradtx.core.trees.layout import Path
 
 
 class Entry:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.combinators.hyperparameters import hyperparameters
-from gradtx.core.hyper import is_setting
-from gradtx.core.link import Link
+from gradtx.core.module.hyper import is_setting
+from gradtx.core.protocol import Transformation
 from gradtx.interop.entries import Entry
 
 
-def check_injected(tx: Link, injection: Entry) -> None:
+def check_injected(tx: Transformation, injection: Entry) -> None:
     """Refuses a value that `tx` does not hold, such as a rate that the training loop had cut."""
     scheduled = injection.children.get("hyperparams_states")
     for name, entry in injection["hyperparams"].children.items():
@@ -32,7 +32,7 @@ def check_injected(tx: Link, injection: Entry) -> None:
             )
 
 
-def _numbers(tx: Link) -> list[Any]:
+def _numbers(tx: Transformation) -> list[Any]:
     fields = [getattr(link, field.name) for link in tx.walk() for field in dataclasses.fields(link)]
     return [
         x for x in jax.tree.leaves(fields) if isinstance(x, int | float | np.ndarray | jax.Array)

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.hyper import value_at
+from gradtx.core.module.hyper import value_at
 from gradtx.interop.optax_pair import AS_IT_IS, Pair, Values
 from gradtx.numerics import abs_sq, safe_divide, widen
 
@@ -24,7 +24,7 @@ def _variance(pair: Pair) -> dict[str, Any]:
     weights = dict.fromkeys(mu, 1.0)
     if site.link.bias_correction:
         count = pair.entry["count"].number()
-        last_step = site.scope.replace(count=jnp.asarray(max(count - 1, 0)))
+        last_step = site.ctx.replace(count=jnp.asarray(max(count - 1, 0)))
         decays = last_step.per_leaf(site.link.decay, "decay", mu)
         weights = {i: 1 - decay**count for i, decay in decays.items()}
     variance = {i: jnp.maximum(nu[i] - safe_divide(abs_sq(mu[i]), weights[i]), 0) for i in mu}
@@ -36,7 +36,7 @@ def _window(pair: Pair) -> dict[str, Any]:
     seen, made = entry["mini_step"].number(), entry["gradient_step"].number()
     length = max(int(np.ceil(value_at(link.every_k_schedule, jnp.asarray(made)))), 1)
     if seen >= length:
-        raise pair.site.scope.error(
+        raise pair.site.ctx.plan.error(
             f"{entry['mini_step'].place} is {seen}, but a window of MultiSteps has {length} steps."
         )
     # optax keeps the mean so far, and gradtx that mean's share of the whole window's.
@@ -44,7 +44,7 @@ def _window(pair: Pair) -> dict[str, Any]:
     return {
         "length": length,
         "acc_grads": {i: _wide(x) * share for i, x in pair.leaves("acc_grads").items()},
-        "spent": np.full(pair.site.own["spent"].shape, seen == 0),
+        "spent": np.full(pair.site.state["spent"].shape, seen == 0),
         "skip_state": pair.put_tree("skip_state"),
     }
 
@@ -78,7 +78,7 @@ def _history(pair: Pair) -> dict[str, Any]:
 
 def _search(pair: Pair) -> dict[str, Any]:
     converted = {name: x.take() for name, x in pair.entry["info"].children.items()}
-    return converted | ({"grad": pair.leaves("grad")} if "grad" in pair.site.own else {})
+    return converted | ({"grad": pair.leaves("grad")} if "grad" in pair.site.state else {})
 
 
 def _bounds(pair: Pair) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def _plateau(pair: Pair) -> dict[str, Any]:
 
 
 def _climb(pair: Pair) -> dict[str, Any]:
-    if pair.site.own is None:
+    if pair.site.state is None:
         return {}
     climbing = pair.entry["steps_since_sync"].number() > 0
     return {"cache": pair.leaves("cache"), "away": dict.fromkeys(pair.site.slot("away"), climbing)}
@@ -106,7 +106,9 @@ def _climb(pair: Pair) -> dict[str, Any]:
 def _muon(pair: Pair) -> dict[str, Any]:
     theirs, ours = pair.entry["ns_coeffs"].take(), pair.site.link.ns_coeffs
     if np.shape(theirs) != np.shape(ours) or not np.allclose(_wide(theirs), ours, rtol=1e-2):
-        raise pair.site.scope.error(f"the optax state has ns_coeffs={theirs}, but tx has {ours}.")
+        raise pair.site.ctx.plan.error(
+            f"the optax state has ns_coeffs={theirs}, but tx has {ours}."
+        )
     return {}
 
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from gradtx.core.layout import Path
+from gradtx.core.trees.layout import Path
 from gradtx.interop.entries import Entry
 from gradtx.interop.optax_forms import COUNTER, is_injection, recognized
 

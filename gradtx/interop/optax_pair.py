@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gradtx.core.layout import Layout
 from gradtx.core.rule import Rule
+from gradtx.core.trees.layout import Layout
 from gradtx.interop.clock import Clock
 from gradtx.interop.entries import Entry
 from gradtx.interop.target import Site
@@ -32,7 +32,7 @@ class Pair:
         """Stores the converted values, and takes all others from the fields of their names."""
         site = self.site
         slots = site.link.slots() if isinstance(site.link, Rule) else {}
-        for name in site.own or ():
+        for name in site.state or ():
             if name not in converted:
                 value = self.leaves(name) if name in slots else self.entry[name].take()
             elif (value := converted[name]) is AS_IT_IS:
@@ -45,12 +45,12 @@ class Pair:
         return {i: self._joined(entry, i) for i, entry in found.items()}
 
     def leaf_entries(self, name: str, field: Entry) -> dict[int, Entry]:
-        layout, wanted, found = self.site.scope.layout, self.site.slot(name), {}
+        layout, wanted, found = self.site.ctx.plan.layout, self.site.slot(name), {}
         for i, path in enumerate(layout.paths):
             entry = field.find(path)
             if entry is None or not any(entry.arrays()):
                 if i in wanted:
-                    raise self.site.scope.error(
+                    raise self.site.ctx.plan.error(
                         f"{field.place} has nothing for {layout.describe(i)}, for which "
                         f"{self.site.link.name} keeps state. The params, masks or labels differ."
                     )
@@ -61,19 +61,19 @@ class Pair:
         return found
 
     def _is_unneeded(self, entry: Entry, index: int) -> bool:
-        if index in self.site.scope.members:
+        if index in self.site.ctx.plan.leaves:
             # Where a leaf has no use for a slot, as for Adafactor's factors, optax keeps a dummy.
             return entry.is_array and np.size(entry.value) <= 1 and not np.any(entry.value)
-        return index in self.idle and self.site.scope.layout.leaves[index] is not None
+        return index in self.idle and self.site.ctx.plan.layout.leaves[index] is not None
 
     def _joined(self, entry: Entry, index: int) -> Any:
         """An array, or the two that `split_real_and_imaginary` has made of a complex one."""
         if entry.children.keys() != {"real", "imaginary"}:
             return entry.take()
         parts = [entry["real"].take(), entry["imaginary"].take()]
-        param = self.site.scope.require_params(self.site.link.name)[index]
+        param = self.site.ctx.require_params()[index]
         if jnp.iscomplexobj(param):
-            raise self.site.scope.error(
+            raise self.site.ctx.plan.error(
                 f"{entry.place} comes from split_real_and_imaginary, which tx does not have there."
             )
         return jnp.stack(parts, max(np.ndim(parts[0]) + 1 - param.ndim, 0))
@@ -85,7 +85,7 @@ class Pair:
             if leaf is None:
                 continue
             if (found := entry.find(path)) is None:
-                raise self.site.scope.error(
+                raise self.site.ctx.plan.error(
                     f"{entry.place} lacks {'/'.join(path)!r}, which {self.site.link.name} keeps."
                 )
             values[i] = self.site.fitted(found.take(), leaf, found.place)
@@ -93,7 +93,7 @@ class Pair:
 
     def put_tree(self, name: str) -> object:
         """Fills in a tree that a function of the user's has shaped."""
-        self.site.own[name] = self.tree_like(self.site.own[name], self.entry[name])
+        self.site.state[name] = self.tree_like(self.site.state[name], self.entry[name])
         return AS_IT_IS
 
     def phase(self, field: str, period: int) -> int:

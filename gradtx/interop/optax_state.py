@@ -7,11 +7,10 @@ import jax
 import numpy as np
 
 from gradtx.combinators.counts import count_per_leaf
-from gradtx.core.layout import Layout, Path
-from gradtx.core.link import Role
-from gradtx.core.reach import reach, touched_by
+from gradtx.core.functions import as_tree
 from gradtx.core.state import State
 from gradtx.core.transformation import Foreign, GradientTransformation
+from gradtx.core.trees.layout import Layout, Path
 from gradtx.interop.clock import Clock, checked_count
 from gradtx.interop.entries import Entry
 from gradtx.interop.injection import check_injected
@@ -69,11 +68,11 @@ class _Import:
     """A walk over the links of `tx` and optax's states, side by side."""
 
     def __init__(self, target: Target, source: Entry) -> None:
-        self.slow_params, scope = target.slow_params, target.scope
-        self.layout = scope.layout
-        self.idle = frozenset(range(len(scope.layout.leaves))) - scope.members
+        self.slow_params, ctx = target.slow_params, target.ctx
+        self.layout = ctx.plan.layout
+        self.idle = frozenset(range(len(ctx.plan.layout.leaves))) - ctx.plan.layout.floats.keys()
         if any(map(_may_be_freeze, source.walk())):
-            self.idle |= touched_by(reach(target.root.link, scope), Role.FREEZE)
+            self.idle |= ctx.plan.frozen
         self.special: dict[str, Callable[[Pair], dict[str, Any]]] = {
             "MultiSteps": self.multi_steps,
             "apply_if_finite": self.apply_if_finite,
@@ -109,14 +108,16 @@ class _Import:
                 self.visit(part, inside, level, clock)
             if isinstance(link, count_per_leaf):
                 clock.needed_by = link.name
-                shape = site.own["steps"].shape
+                shape = site.state["steps"].shape
                 clock.waiting.append(lambda count: site.put("steps", np.full(shape, count)))
 
     def counterpart(self, site: Site, groups: Path, level: Level, clock: Clock) -> None:
         name = site.link.name
-        form = form_of(site.link) or form_with_fields(list(site.own))
-        if (entry := level.take(form.fits, groups, name)) is None or (site.parts and not form.kind):
-            raise site.scope.error(
+        form = form_of(site.link) or form_with_fields(list(site.state))
+        if (entry := level.take(form.fits, groups, name)) is None or (
+            site.children and not form.kind
+        ):
+            raise site.ctx.plan.error(
                 f"{name} needs a {form.kind or 'state'} with the fields {sorted(form.fields)}, and "
                 f"the optax state has none for it. {level.describe_free()}"
             )
@@ -124,14 +125,14 @@ class _Import:
         # These two read their own schedules at the count of their inner optimizer.
         if site.schedules and name not in ("MultiSteps", "apply_if_finite"):
             clock.needed_by = f"the schedule of {name}"
-        is_flattened = site.scope.layout is not self.layout
+        is_flattened = site.ctx.plan.layout is not self.layout
         pair = Pair(site, entry, clock, frozenset() if is_flattened else self.idle)
         converted = CONVERSIONS[name](pair) if name in CONVERSIONS else {}
         pair.fill(converted | (self.special[name](pair) if name in self.special else {}))
 
     def foreign(self, site: Site, groups: Path, level: Level, clock: Clock) -> None:
         """A link of optax's inside `tx` keeps the state that it had."""
-        layout, fresh = Layout(site.own), Entry(site.own, "")
+        layout, fresh = Layout(site.state), Entry(site.state, "")
         paths = [p for p, x in zip(layout.paths, layout.leaves, strict=True) if x is not None]
         if not paths:
             return
@@ -141,18 +142,18 @@ class _Import:
             return _same_kinds(fresh, entry) and all(x is not None and x.is_array for x in found)
 
         if (entry := level.take(fits, groups, site.link.name)) is None:
-            raise site.scope.error(
+            raise site.ctx.plan.error(
                 f"the optax state has nothing like the state of {site.link.name}, which holds "
                 f"{['/'.join(path) for path in paths[:3]]}. {level.describe_free()}"
             )
-        site.own = Pair(site, entry, clock, self.idle).tree_like(site.own, entry)
+        site.state = Pair(site, entry, clock, self.idle).tree_like(site.state, entry)
         for link in level.links_inside(entry):
             if (form := recognized(link)) and form.counters:
                 clock.inferred = link[form.counters[0]].number()
 
     def counted(self, site: Site, entry: Entry, clock: Clock) -> Clock:
         """Fills in a part that keeps the count of its own updates."""
-        self.enter(site.parts[0], entry, clock)
+        self.enter(site.children[0], entry, clock)
         count, period = clock.settle(), site.link.period
         site.put("applied", count if period is None else count % period)
         return clock
@@ -160,13 +161,13 @@ class _Import:
     # Links whose states hold other links' states
 
     def base_optimizer(self, pair: Pair) -> dict[str, Any]:
-        self.enter(pair.site.parts[0], pair.entry["base_optimizer_state"], pair.clock)
-        return {"projector": pair.leaves("projector")} if "projector" in pair.site.own else {}
+        self.enter(pair.site.children[0], pair.entry["base_optimizer_state"], pair.clock)
+        return {"projector": pair.leaves("projector")} if "projector" in pair.site.state else {}
 
     def multi_steps(self, pair: Pair) -> dict[str, Any]:
         site, made = pair.site, pair.entry["gradient_step"]
         inner = Clock({made.place: made.number()})
-        self.enter(site.parts[0], pair.entry["inner_opt_state"], inner)
+        self.enter(site.children[0], pair.entry["inner_opt_state"], inner)
         windows, length = np.arange(inner.settle()), site.link.every_k_schedule
         lengths = np.ceil(jax.vmap(length)(windows) if callable(length) else length)
         calls = np.broadcast_to(lengths, windows.shape).sum(dtype=int)
@@ -181,32 +182,32 @@ class _Import:
         inner = Clock(inferred=None if outer.known is None else max(outer.known - skipped, 0))
         if pair.site.schedules:
             inner.needed_by = "the schedule of apply_if_finite"
-        self.enter(pair.site.parts[0], pair.entry["inner_state"], inner)
+        self.enter(pair.site.children[0], pair.entry["inner_state"], inner)
         if inner.known is not None:
             outer.inferred = inner.known + skipped
         return {"applied": inner.settle()}
 
     def conditional(self, pair: Pair) -> dict[str, Any]:
-        self.counted(pair.site.parts[0], pair.entry["inner_state"], Clock())
+        self.counted(pair.site.children[0], pair.entry["inner_state"], Clock())
         return {}
 
     def lookahead(self, pair: Pair) -> dict[str, Any]:
         site, link = pair.site, pair.site.link
         if self.slow_params is None:
-            raise site.scope.error(
+            raise site.ctx.plan.error(
                 "optax keeps lookahead's slow params beside the fast ones, so params must be the "
                 "LookaheadParams that hold both."
             )
         phase = pair.phase("steps_since_sync", link.sync_period)
         inner = Clock(inferred=phase if link.reset_state else pair.clock.known)
-        self.counted(site.parts[0], pair.entry["fast_state"], inner)
+        self.counted(site.children[0], pair.entry["fast_state"], inner)
         if not link.reset_state and inner.known is not None:
             pair.clock.readings[pair.entry["fast_state"].place] = inner.known
-        slow = site.scope.layout.view(self.slow_params, "from_optax: params.slow")
+        slow = site.ctx.plan.layout.view(self.slow_params, "from_optax: params.slow")
         return {"slow": {i: slow[i] for i in site.slot("slow")}}
 
     def sam(self, pair: Pair) -> dict[str, Any]:
-        link, outer, (optimizer, adversary) = pair.site.link, pair.clock, pair.site.parts
+        link, outer, (optimizer, adversary) = pair.site.link, pair.clock, pair.site.children
         period = 1 if link.opaque_mode else link.sync_period
         phase = pair.phase("steps_since_sync", period)
         rounds = Clock(inferred=None if outer.known is None else outer.known // period)
@@ -220,8 +221,8 @@ class _Import:
         return {}
 
     def sophia(self, pair: Pair) -> dict[str, Any]:
-        (curvature,) = pair.site.parts
-        estimator, average = curvature.parts
+        (curvature,) = pair.site.children
+        estimator, average = curvature.children
         estimates = -(-pair.entry["count"].number() // curvature.link.update_interval)
         self.counted(estimator, pair.entry["hessian_fn_state"], Clock(inferred=estimates))
         averaged = Pair(average, pair.entry, pair.clock, pair.idle)
@@ -229,23 +230,25 @@ class _Import:
         return {}
 
     def monitor(self, pair: Pair) -> dict[str, Any]:
-        site, states = pair.site, pair.site.own["measure_states"]
+        site, states = pair.site, pair.site.state["measure_states"]
         entries = pair.entry["measure_states"].in_order()
         if len(entries) != len(site.link.measures):
-            raise site.scope.error(
+            raise site.ctx.plan.error(
                 f"monitor has {len(site.link.measures)} measures, but {len(entries)} in optax."
             )
         for (name, measure), entry in zip(site.link.measures, entries, strict=True):
             if isinstance(measure, GradientTransformation):
-                states[name] = _imported(measure, entry, site.scope.own_params())
+                states[name] = _imported(
+                    measure, entry, as_tree(site.ctx.require_params(), site.ctx)
+                )
             elif isinstance(states.get(name), State):
-                states[name] = _imported(measure.average, entry, site.own["measurements"][name])
+                states[name] = _imported(measure.average, entry, site.state["measurements"][name])
             elif name in states:
                 states[name] = pair.tree_like(states[name], entry)
         # optax has no measurements until the first update.
         if any(pair.entry["measurements"].arrays()):
             pair.put_tree("measurements")
-        return dict.fromkeys(site.own, AS_IT_IS)
+        return dict.fromkeys(site.state, AS_IT_IS)
 
 
 def _may_be_freeze(entry: Entry) -> bool:

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.core.convert import placed_like
-from gradtx.core.fields import hyper_fields
-from gradtx.core.hyper import Schedule, is_setting
-from gradtx.core.layout import Layout, Path
-from gradtx.core.link import Link, Node
-from gradtx.core.reach import reach, unread
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.context import Context
+from gradtx.core.driver import first_context
+from gradtx.core.module.hyper import Schedule, hyper_fields, is_setting
+from gradtx.core.protocol import Node
 from gradtx.core.state import State, pack, unpack
-from gradtx.core.storage import is_record, plain
+from gradtx.core.storage.records import plain
 from gradtx.core.transformation import GradientTransformation
+from gradtx.core.trees.layout import Leaves, Path, is_one_array
+from gradtx.interop.convert import placed_like
+from gradtx.interop.ordering import sorted_by_path, without_order
 from gradtx.tree import PyTree
 
 
@@ -27,14 +27,14 @@ class Site:
     """One link of the optimizer, with the leaves that reach it and its entry in the state."""
 
     link: Any
-    scope: Scope
-    own: Any
-    parts: list["Site"]
+    ctx: Context
+    state: Any
+    children: list["Site"]
 
     def walk(self) -> Iterator["Site"]:
         """This site and all sites inside it."""
         yield self
-        for part in self.parts:
+        for part in self.children:
             yield from part.walk()
 
     @property
@@ -45,17 +45,16 @@ class Site:
 
     def slot(self, name: str) -> Leaves:
         """The arrays of a params-shaped tree, by the leaves' positions."""
-        view = self.scope.stored(self.own[name])
-        return {i: view[i] for i in range(len(self.scope.layout.leaves)) if view[i] is not None}
+        return self.ctx.stored(self.state[name]).present()
 
     def put(self, name: str, value: Any) -> None:
         """Replaces an array that holds for the whole tree."""
-        self.own[name] = self.fitted(value, self.own[name], name)
+        self.state[name] = self.fitted(value, self.state[name], name)
 
     def put_leaves(self, name: str, values: Mapping[int, Any]) -> None:
         """Replaces some arrays of a params-shaped tree."""
-        view, describe = self.scope.stored(self.own[name]), self.scope.layout.describe
-        self.own[name] = view.replace(
+        view, describe = self.ctx.stored(self.state[name]), self.ctx.plan.layout.describe
+        self.state[name] = view.replace(
             {i: self.fitted(x, view[i], f"{name} of {describe(i)}") for i, x in values.items()}
         )
 
@@ -64,20 +63,17 @@ class Site:
         is_key = jnp.issubdtype(fresh.dtype, jax.dtypes.prng_key)
         shape = jax.random.key_data(fresh).shape if is_key else fresh.shape
         if np.shape(value) != shape:
-            raise self.scope.error(
+            raise self.ctx.plan.error(
                 f"{self.link.name} keeps {what} in shape {shape}, "
                 f"but the given state has shape {np.shape(value)} for it."
             )
         if jnp.iscomplexobj(value) and not jnp.iscomplexobj(fresh):
             if value.imag.any():
-                raise self.scope.error(
+                raise self.ctx.plan.error(
                     f"{self.link.name} keeps {what} as real numbers, but the given ones are not."
                 )
             value = value.real
         return placed_like(value, fresh)
-
-    def node(self) -> Node:
-        return Node(self.own, tuple(part.node() for part in self.parts))
 
 
 class Target:
@@ -87,28 +83,31 @@ class Target:
         if not isinstance(tx, GradientTransformation):
             raise TypeError(f"{caller}: tx must be gradtx's optimizer, got a {type(tx).__name__}.")
         self.slow_params = None
-        if tx._is_paired(params):
+        if tx.paired_with(params):
             params, self.slow_params = params.fast, params.slow
         self._stored = tx.init(params)
         self._fresh = plain(self._stored)
-        self.scope = Scope.of_params(caller, Layout(jax.tree.map(_as_array, params)))
-        trained = self.scope.only(self.scope.members - unread(reach(tx, self.scope)))
-        self.root = _open(tx, unpack(tx, self._fresh.links), trained)
+        self.ctx = first_context(tx, jax.tree.map(_as_array, params), caller)
+        self.root = _open(self.ctx, unpack(self.ctx.plan, self._fresh.links))
 
     def state(self, count: int) -> State:
-        links = pack(self.root.link, self.root.node())
+        plan = self.ctx.plan
+        fresh = plan.entries(unpack(plan, self._fresh.links))
+        links = pack(
+            sorted_by_path({site.ctx.plan: site.state for site in self.root.walk()}, fresh)
+        )
         links = jax.tree.map(
-            lambda like, x: placed_like(x, like) if is_record(like) else x,
+            lambda like, x: placed_like(x, like) if is_one_array(like) else x,
             self._stored.links,
             links,
-            is_leaf=is_record,
+            is_leaf=is_one_array,
         )
         return self._stored._replace(count=placed_like(count, self._fresh.count), links=links)
 
 
 def named_parts(site: Site, groups: Path) -> Iterator[tuple[Site, Path]]:
     """Each part, with the names of the `partition` groups and named links that it is in."""
-    for part, name in zip(site.parts, site.link.part_names(), strict=True):
+    for part, name in zip(site.children, site.link.child_names(), strict=True):
         yield part, groups if name is None else (*groups, name)
 
 
@@ -117,5 +116,7 @@ def _as_array(leaf: Any) -> Any:
     return jnp.asarray(leaf) if is_number else leaf
 
 
-def _open(link: Link, node: Node, scope: Scope) -> Site:
-    return Site(link, scope, node.own, list(map(_open, link.parts, node.parts, link.scopes(scope))))
+def _open(ctx: Context, node: Node) -> Site:
+    """Other libraries list the leaves in the tree's own order, so the sites do too."""
+    children = [_open(ctx.child(n), child) for n, child in enumerate(node.children)]
+    return Site(ctx.plan.tx, ctx, without_order(ctx.plan, node.state), children)

@@ -48,15 +48,17 @@ COUNTERPARTS = {
 
 def fill_slots(site: Site, paired: dict[int, TorchParam]) -> None:
     """Moves a link's arrays out of `paired`. A parameter that torch has not met yet stays new."""
-    link, scope = site.link, site.scope
+    link, ctx = site.link, site.ctx
     counterpart = COUNTERPARTS[link.name]
     if problem := _other_meaning(link):
-        raise scope.error(f"{problem}, so torch's state does not fit. Use gradtx.dialects.torch.")
+        raise ctx.plan.error(
+            f"{problem}, so torch's state does not fit. Use gradtx.dialects.torch."
+        )
     slots: dict[str, dict[int, Any]] = {name: {} for name in counterpart.keys}
-    for i in sorted(scope.members):
+    for i in sorted(ctx.plan.leaves):
         if i not in paired:
-            raise scope.error(
-                f"{link.name} keeps state for {scope.layout.describe(i)}, but none of torch's "
+            raise ctx.plan.error(
+                f"{link.name} keeps state for {ctx.plan.layout.describe(i)}, but none of torch's "
                 "params is paired with it. If torch did not train it, freeze it."
             )
         for name, value in _leaf_slots(site, counterpart, paired[i], i).items():
@@ -76,9 +78,9 @@ def _other_meaning(link: Any) -> str | None:
 
 
 def _leaf_slots(site: Site, counterpart: Counterpart, param: TorchParam, i: int) -> dict[str, Any]:
-    link, scope = site.link, site.scope
+    link, ctx = site.link, site.ctx
     if not _is_from(counterpart, param):
-        raise scope.error(
+        raise ctx.plan.error(
             f"{link.name} continues torch's {counterpart.name}, but another optimizer made this "
             f"state: its group has the options {sorted(param.group.keys() - {'params'})}."
         )
@@ -87,18 +89,18 @@ def _leaf_slots(site: Site, counterpart: Counterpart, param: TorchParam, i: int)
         and not param.group["momentum"]
         and "momentum_buffer" not in param.state
     ):
-        if np.any(scope.per_leaf(link.decay, "momentum", scope.require_params("trace"))[i]):
-            raise scope.error(f"tx has momentum, but {param} had none, and so has no buffer.")
+        if np.any(ctx.per_leaf(link.decay, "momentum", ctx.require_params())[i]):
+            raise ctx.plan.error(f"tx has momentum, but {param} had none, and so has no buffer.")
         return {}
     if not param.is_started:
         return {}
     if missing := [key for key in counterpart.keys.values() if key not in param.state]:
-        raise scope.error(
+        raise ctx.plan.error(
             f"{link.name} needs {missing} for {param}, whose state has {sorted(param.state)}. "
             "Another optimizer made it."
         )
     values = {name: param.state.pop(key) for name, key in counterpart.keys.items()}
-    if jnp.iscomplexobj(scope.layout.leaves[i]):
+    if jnp.iscomplexobj(ctx.plan.layout.leaves[i]):
         values = _complex_slots(site, values, i)
     if link.name == "scale_by_stddev":
         values["variance"] = np.maximum(values["variance"] - values["mu"] ** 2, 0)
@@ -122,13 +124,13 @@ def _is_from(counterpart: Counterpart, param: TorchParam) -> bool:
 
 def _complex_slots(site: Site, values: dict[str, Any], i: int) -> dict[str, Any]:
     """torch keeps a moment of each part, as the parts of one complex number."""
-    if not jnp.iscomplexobj(site.scope.require_params(site.link.name)[i]):
+    if not jnp.iscomplexobj(site.ctx.require_params()[i]):
         return {
             k: np.stack([x.real, x.imag]) if x.dtype.kind == "c" else x for k, x in values.items()
         }
     if site.link.name not in ("trace", "averaged_sgd_step"):
-        raise site.scope.error(
-            f"{site.scope.layout.describe(i)} is complex, and torch keeps a second moment for each "
+        raise site.ctx.plan.error(
+            f"{site.ctx.plan.layout.describe(i)} is complex, and torch keeps a second moment for each "
             "of its parts. Use gradtx.dialects.torch, or split_real_and_imaginary."
         )
     return values

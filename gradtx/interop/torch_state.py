@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from gradtx.core.link import Role
 from gradtx.core.state import State
 from gradtx.core.transformation import GradientTransformation
 from gradtx.interop.clock import checked_count
@@ -50,22 +49,22 @@ def from_torch(
         count: That count itself. The default is the largest `step` in the state.
     """
     target = Target(tx, params, "from_torch")
-    root, scope = target.root, target.scope
+    root, ctx = target.root, target.ctx
     _check_links(root)
     count, theirs = checked_count(count, "from_torch"), read_params(state_dict)
-    paired = pair_up(theirs, order, scope)
-    arrange(paired, transpose, scope)
+    paired = pair_up(theirs, order, ctx)
+    arrange(paired, transpose, ctx)
     count = find_count(root, theirs, scheduler, count)
     if is_plateau(scheduler) and all(link.name != "reduce_on_plateau" for link in tx.walk()):
-        raise scope.error("the scheduler is ReduceLROnPlateau, but tx has no reduce_on_plateau.")
+        raise ctx.plan.error("the scheduler is ReduceLROnPlateau, but tx has no reduce_on_plateau.")
 
     for site in root.walk():
         name = site.link.name
         if name in COUNTERPARTS:
             fill_slots(site, paired)
         elif name == "count_per_leaf":
-            steps = np.zeros(site.own["steps"].shape, int)
-            for i in site.scope.members & paired.keys():
+            steps = np.zeros(site.state["steps"].shape, int)
+            for i in site.ctx.plan.leaves & paired.keys():
                 steps[i] = _steps(paired[i], count)
             site.put("steps", steps)
         elif name in _UPDATE_COUNTS:
@@ -75,7 +74,7 @@ def from_torch(
 
     for param in theirs:
         if param.state:
-            raise scope.error(
+            raise ctx.plan.error(
                 f"{tx.name} has no place for {sorted(param.state)} of {param}. Another optimizer "
                 "made this state, or tx does not train that leaf."
             )
@@ -88,16 +87,18 @@ def _check_links(root: Site) -> None:
     known = {*COUNTERPARTS, *_UPDATE_COUNTS, "count_per_leaf", "reduce_on_plateau"}
     stepped: frozenset[int] = frozenset()
     for site in root.walk():
-        name, scope = site.link.name, site.scope
-        if name == "flatten" or (site.own is not None and name not in known):
-            raise scope.error(f"torch's optimizers keep nothing that {name} could continue from.")
-        if name in COUNTERPARTS and stepped & scope.members:
-            raise scope.error(
+        name, ctx = site.link.name, site.ctx
+        if name == "flatten" or (site.state is not None and name not in known):
+            raise ctx.plan.error(
+                f"torch's optimizers keep nothing that {name} could continue from."
+            )
+        if name in COUNTERPARTS and stepped & ctx.plan.leaves:
+            raise ctx.plan.error(
                 f"tx has {name} after the learning rate, but torch's state is from before it. "
                 "Use gradtx.dialects.torch."
             )
-        if site.link.role is Role.RATE:
-            stepped |= scope.members
+        if site.link.returns == "step":
+            stepped |= ctx.plan.leaves
 
 
 def _steps(param: TorchParam, count: int) -> int:
@@ -114,12 +115,12 @@ def _check_shared_count(site: Site, paired: dict[int, TorchParam], count: int) -
         return
     is_dampened = link.name == "trace" and link.dampening is not None
     if is_dampened or (link.name in COUNTERPARTS and COUNTERPARTS[link.name].reads_step):
-        for i in sorted(site.scope.members):
+        for i in sorted(site.ctx.plan.leaves):
             if (steps := _steps(paired[i], count)) != count:
-                raise site.scope.error(
-                    f"{site.scope.layout.describe(i)} has made {steps} steps, but {link.name} "
+                raise site.ctx.plan.error(
+                    f"{site.ctx.plan.layout.describe(i)} has made {steps} steps, but {link.name} "
                     f"would read the run's count, {count}. Use gradtx.dialects.torch, or wrap tx "
                     "in count_per_leaf."
                 )
-    for part in site.parts:
+    for part in site.children:
         _check_shared_count(part, paired, count)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.core.fields import Range
-from gradtx.meta.inputs import as_loss, check_options, strongly_typed, whole_number
+from gradtx.core.module.fields import Range
+from gradtx.meta.inputs import as_integer, as_loss, check_options, strongly_typed
 from gradtx.meta.problem import Problem, Unrolled
 from gradtx.meta.step import Carry, Run
 from gradtx.meta.sweep import plain_scan
@@ -116,11 +116,11 @@ def _estimate(
     except ValueError:
         raise ValueError(f"{name}: sigma must be positive and finite, got {sigma}.") from None
     held = None if particles is None else len(particles.noise[0])
-    pairs = whole_number((held or 32) if pairs is None else pairs, f"{name}: pairs", at_least=2)
+    pairs = as_integer((held or 32) if pairs is None else pairs, f"{name}: pairs", at_least=2)
     if held not in (None, pairs):
         raise ValueError(f"{name}: pairs is {pairs}, but the particles are {held} pairs.")
     if pairs_at_once is not None:
-        pairs_at_once = whole_number(pairs_at_once, f"{name}: pairs_at_once", at_least=1)
+        pairs_at_once = as_integer(pairs_at_once, f"{name}: pairs_at_once", at_least=1)
     center = [strongly_typed(x) for x in leaves]
 
     def run(sign: Array, noise: list[Array], start: Carry) -> tuple[Array, Carry]:

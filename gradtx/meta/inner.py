@@ -4,13 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from gradtx.combinators.guards import apply_if_finite
-from gradtx.core.layout import Layout
-from gradtx.core.link import Link
-from gradtx.core.reach import Reach, reach
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.protocol import Transformation
 from gradtx.core.state import as_state
 from gradtx.core.transformation import Foreign
 from gradtx.meta.inputs import as_optimizer, is_trainable
@@ -24,13 +20,9 @@ class InnerOptimizer:
     def __init__(self, tx: Any, caller: str) -> None:
         self.tx = tx.optimizer if isinstance(tx, Learnable) else as_optimizer(tx, f"{caller}: tx")
 
-    def reach(self, params: PyTree, floats: Leaves) -> Reach:
-        count = jnp.zeros((), jnp.int32)
-        return reach(self.tx, Scope(self.tx.name, Layout(params), frozenset(floats), floats, count))
-
     def takes(self, keyword: str) -> bool:
         """A link that takes anything, as optax's may, is given only what a line search needs."""
-        links = [link for link in self.tx.walk() if link.takes(keyword)]
+        links = [link for link in self.tx.walk() if link.accepts(keyword, {})]
         if keyword in ("value", "grad", "value_fn"):
             return bool(links)
         return not all(map(_takes_anything, links))
@@ -57,8 +49,8 @@ class InnerOptimizer:
         return self.tx.update(grads, state, params, **extra)
 
 
-def _takes_anything(link: Link) -> bool:
-    return link.takes("")  # no link asks for this name
+def _takes_anything(link: Transformation) -> bool:
+    return link.accepts("", {})  # no link asks for this name
 
 
 def _floats_of(params: PyTree) -> PyTree:

@@ -13,7 +13,7 @@ from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.tree import PyTree
 
 
-def whole_number(value: Any, what: str, at_least: int = 0) -> int:
+def as_integer(value: Any, what: str, at_least: int = 0) -> int:
     try:
         number = operator.index(value)
     except TypeError:
@@ -33,7 +33,7 @@ def check_options(name: str, options: Iterable[str], known: Sequence[str]) -> No
 
 def count_steps(name: str, batches: PyTree, steps: Any) -> int:
     """The length that `steps` and all arrays in `batches` agree on."""
-    lengths = {} if steps is None else {"steps": whole_number(steps, f"{name}: steps")}
+    lengths = {} if steps is None else {"steps": as_integer(steps, f"{name}: steps")}
     for path, leaf in jax.tree.leaves_with_path(batches):
         where = "batches" + jax.tree_util.keystr(path)
         if not getattr(leaf, "shape", ()):

@@ -11,7 +11,7 @@ from jax.extend import core
 
 from gradtx.meta.partial import fill, only
 from gradtx.meta.plan import most_steps
-from gradtx.meta.step import Arrays, Run, blank_reading
+from gradtx.meta.step import Arrays, Run, blank_evaluation
 from gradtx.meta.traced import Traced, equations
 from gradtx.tree import PyTree
 
@@ -73,7 +73,7 @@ def estimate_footprint(run: Run, wanted: Run | None) -> Footprint:
 
         return jax.vjp(loss, run.start.params, only(given, extras))[1]
 
-    checkpoint = _size_in_bytes((run.start, blank_reading(run.step.loss, run.start)))
+    checkpoint = _size_in_bytes((run.start, blank_evaluation(run.step.loss, run.start)))
     activations = _new_result_bytes(backward_pass, run)
     working = 3 * checkpoint + 4 * activations + _passing_bytes(run.step.loss)
     return Footprint(

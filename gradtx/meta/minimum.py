@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.core.layout import Layout
+from gradtx.core.trees.layout import Layout
 from gradtx.meta.inputs import as_loss, check_options, is_trainable, strongly_typed
 from gradtx.meta.problem import Problem, Unrolled
 from gradtx.meta.runtime import require
@@ -18,9 +18,6 @@ from gradtx.meta.step import Arrays, Run
 from gradtx.meta.sweep import untracked_scan
 from gradtx.meta.traced import trace
 from gradtx.numerics import safe_divide, widen
-from gradtx.rules.decay import add_decayed_weights
-from gradtx.rules.layerwise import scale_by_novograd
-from gradtx.rules.rate_free import dadapt_step, prodigy_step
 from gradtx.tree import PyTree, global_norm, vdot
 
 _NOT_CONVERGED = (
@@ -38,10 +35,9 @@ _CURVATURE = (
     "or add damping."
 )
 _WEIGHT_DECAY = (
-    "implicit: weight decay in tx leads to a point that is no minimum of the loss. Set it to 0, "
+    "implicit: weight decay in tx leads to a point that is not a minimum of the loss. Set it to 0, "
     "and add a penalty to loss_fn."
 )
-_DECAYING = add_decayed_weights, dadapt_step, prodigy_step, scale_by_novograd
 _OPTIONS = "solver", "damping", "tolerance", "max_distance"
 _SMALLEST_SCALE = 1e-3
 
@@ -77,7 +73,7 @@ def implicit(
     problem = Problem("implicit", loss_fn, tx, params, batches, steps, state, key, has_aux)
     run = Run(problem.step, problem.start, problem.data)
     end, reports = untracked_scan(run, problem.steps)
-    decays = [link.weight_decay for link, at in problem.links if at and isinstance(link, _DECAYING)]
+    decays = [getattr(p.tx, p.tx.decays) for p in problem.plan.walk() if p.tx.decays and p.decayed]
     if decays:
         decay = global_norm(lax.stop_gradient(decays))
         end = end._replace(params=require(end.params, decay, 0, _WEIGHT_DECAY))
@@ -116,14 +112,14 @@ def at_minimum(loss: Callable[[PyTree], Array], params: PyTree, **options: Any) 
     layout = Layout(params)
     floats = {i: strongly_typed(x) for i, x in enumerate(layout.leaves) if is_trainable(x)}
 
-    def whole(leaves: Arrays) -> PyTree:
+    def all_params(leaves: Arrays) -> PyTree:
         return layout.replace(dict(zip(floats, leaves, strict=True)))
 
     def checked_loss(leaves: Arrays) -> Array:
-        return as_loss(loss(whole(leaves)), "at_minimum: loss")
+        return as_loss(loss(all_params(leaves)), "at_minimum: loss")
 
     point = lax.stop_gradient(list(floats.values()))
-    return whole(_minimum(checked_loss, point, point, **options))
+    return all_params(_minimum(checked_loss, point, point, **options))
 
 
 def _minimum(

@@ -32,13 +32,13 @@ def add(left: PyTree, right: PyTree) -> PyTree:
     return jax.tree.map(lambda b, a: a if b is None else a + b, right, left, is_leaf=_is_none)
 
 
-def push(function: Callable[[PyTree], PyTree], point: PyTree, tangents: PyTree) -> PyTree:
+def jvp(function: Callable[[PyTree], PyTree], point: PyTree, tangents: PyTree) -> PyTree:
     """The tangents of the result's floats, from those of a part of the argument."""
     moving = only(point, tangents)
     return jax.jvp(lambda part: floats(function(fill(part, point))), (moving,), (tangents,))[1]
 
 
-def pull(
+def vjp(
     function: Callable[[PyTree], PyTree], point: PyTree, wanted: PyTree, cotangents: PyTree
 ) -> PyTree:
     """The cotangents of the argument's part `wanted`, from those of a part of the result."""

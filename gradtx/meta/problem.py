@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.backend.shards import varying_along
 from gradtx.core.apply import apply_updates
-from gradtx.core.layout import Layout
-from gradtx.core.reach import unread
+from gradtx.core.plan import make_plan
+from gradtx.core.trees.layout import Layout
 from gradtx.meta.inner import InnerOptimizer
 from gradtx.meta.inputs import as_loss, count_steps, is_trainable, strongly_typed
-from gradtx.meta.step import Arrays, Carry, Reading, Report, Step, blank_reading
+from gradtx.meta.step import Arrays, Carry, Evaluation, Report, Step, blank_evaluation
 from gradtx.meta.traced import Traced, on_mesh, trace
-from gradtx.numerics.shards import varying_along
 from gradtx.rules.scaling import conjugate
 from gradtx.tree import PyTree, flatten
 
@@ -58,10 +58,11 @@ class Problem:
         self.layout = Layout(given.replace(floats))
         self.tx = jax.tree.map(on_mesh, self.tx)
         optimizer = InnerOptimizer(self.tx, self.name)
-        self.links = optimizer.reach(self.layout.tree, floats)
+        self.plan = make_plan(optimizer.tx, self.layout, floats)
         # Frozen leaves stay out of the loop, where each checkpoint would hold a copy of them.
-        self.moving = sorted(floats.keys() - unread(self.links))
-        self._conjugated = {i for link, at in self.links if isinstance(link, conjugate) for i in at}
+        self.moving = sorted(self.plan.leaves)
+        conjugates = [plan for plan in self.plan.walk() if isinstance(plan.tx, conjugate)]
+        self._conjugated = {i for plan in conjugates for i in plan.outer_leaves}
         self.state = optimizer.start(self.layout.tree, self.state)
 
         state, model_state = (
@@ -70,7 +71,7 @@ class Problem:
         start = Carry([floats[i] for i in self.moving], state, model_state, jnp.zeros((), "int32"))
         self.start, self.step = self._settled(start)
 
-    def whole(self, moving: Arrays) -> PyTree:
+    def all_params(self, moving: Arrays) -> PyTree:
         """The params, from the leaves that move."""
         changed = dict(zip(self.moving, moving, strict=True))
         return self.layout.replace(changed)
@@ -84,7 +85,7 @@ class Problem:
 
     def result(self, carry: Carry, reports: Report) -> Unrolled:
         return Unrolled(
-            self.whole(carry.params),
+            self.all_params(carry.params),
             _shaped_like(self.state, carry.state),
             reports.loss,
             self._aux_shape.unflatten(reports.aux),
@@ -95,7 +96,7 @@ class Problem:
         """The step of another optimizer that the state fits."""
         return self._traced(self.step.loss, tx, self.start)
 
-    def _update(self, tx: Any, carry: Carry, reading: Reading, batch: Arrays) -> Carry:
+    def _update(self, tx: Any, carry: Carry, evaluation: Evaluation, batch: Arrays) -> Carry:
         def loss_of(params: PyTree) -> Array:
             leaves = Layout(params).leaves
             return self._loss(carry._replace(params=[leaves[i] for i in self.moving]), batch)[0]
@@ -108,19 +109,21 @@ class Problem:
 
         def grad_of(params: PyTree, _: int) -> PyTree:
             moving = [Layout(params).leaves[i] for i in self.moving]
-            return tree_of(jax.grad(lambda moving: loss_of(self.whole(moving)))(moving))
+            return tree_of(jax.grad(lambda moving: loss_of(self.all_params(moving)))(moving))
 
-        offered = {"value": reading.loss, "grad": tree_of(reading.grads, uphill=False)}
+        offered = {"value": evaluation.loss, "grad": tree_of(evaluation.grads, uphill=False)}
         offered |= {"value_fn": loss_of, "obj_fn": loss_of, "grad_fn": grad_of}
-        params, state = self.whole(carry.params), _shaped_like(self.state, carry.state)
+        params, state = self.all_params(carry.params), _shaped_like(self.state, carry.state)
         optimizer = InnerOptimizer(tx, self.name)
-        updates, state = optimizer.update(tree_of(reading.grads), state, params, offered)
+        updates, state = optimizer.update(tree_of(evaluation.grads), state, params, offered)
         leaves = Layout(apply_updates(params, updates)).leaves
         state = _no_narrower(carry.state, jax.tree.leaves(state))
-        return Carry([leaves[i] for i in self.moving], state, reading.model_state, carry.index + 1)
+        return Carry(
+            [leaves[i] for i in self.moving], state, evaluation.model_state, carry.index + 1
+        )
 
     def _loss(self, carry: Carry, batch: Arrays) -> tuple[Array, tuple[Arrays, Arrays]]:
-        arguments = {"params": self.whole(carry.params), "batch": self.batch_tree(batch)}
+        arguments = {"params": self.all_params(carry.params), "batch": self.batch_tree(batch)}
         if self.model_state is not None:
             arguments["model_state"] = _shaped_like(self.model_state, carry.model_state)
         if self.key is not None:
@@ -155,7 +158,7 @@ class Problem:
     def _settled(self, carry: Carry) -> tuple[Carry, Step]:
         """The start in the types that the steps return, and a step that is traced for those."""
         step = self._traced(trace(self._loss, carry, self.batch), self.tx, carry)
-        # In `shard_map`, a device with a loss of its own trains params of its own.
+        # Without `pmean`, each device of a `shard_map` trains its own copy of the params.
         self._axes = axes = step.loss.result_types[0].manual_axis_type.varying
         kinds = step.update.result_types._replace(model_state=step.loss.result_types[1][0])
         widened = jax.tree.map(lambda x, kind: _widened(x, kind, axes), carry, kinds)
@@ -164,8 +167,8 @@ class Problem:
         return self._settled(widened)
 
     def _traced(self, loss: Traced, tx: Any, carry: Carry) -> Step:
-        reading = blank_reading(loss, carry)
-        update = trace(lambda *args: self._update(tx, *args), carry, reading, self.batch)
+        evaluation = blank_evaluation(loss, carry)
+        update = trace(lambda *args: self._update(tx, *args), carry, evaluation, self.batch)
         optimizer = InnerOptimizer(tx, self.name)
         return Step(loss, update, optimizer.takes("value"), optimizer.skips_nans)
 

@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gradtx.meta.partial import fill, floats, push
+from gradtx.meta.partial import fill, floats, jvp
 from gradtx.tree import PyTree, flatten
 
 
@@ -43,7 +43,7 @@ def with_pullback(
 
         def forward(known: list[Array], moving: list[Array]) -> list[Array]:
             point, _ = known_shape.unflatten(known)
-            return jax.tree.leaves(push(function, point, moving_shape.unflatten(moving)))
+            return jax.tree.leaves(jvp(function, point, moving_shape.unflatten(moving)))
 
         def backward(known: list[Array], cotangents: list[Array | None]) -> list[Array | None]:
             point, record = known_shape.unflatten(known)

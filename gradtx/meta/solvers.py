@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.core.fields import number
-from gradtx.core.module import Module, static
-from gradtx.meta.inputs import whole_number
+from gradtx.core.module.base import Module, static
+from gradtx.core.module.fields import number
+from gradtx.meta.inputs import as_integer
 from gradtx.tree import PyTree, global_norm
 
 Matvec = Callable[[PyTree], PyTree]
@@ -17,7 +17,7 @@ Solver = Callable[[Matvec, PyTree], PyTree]
 
 
 def _positive_count(value: Any) -> int:
-    return whole_number(value, "the count", at_least=1)
+    return as_integer(value, "the count", at_least=1)
 
 
 def _resolution(b: PyTree) -> float:

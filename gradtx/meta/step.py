@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters.ad import zeros_like_aval
 
-from gradtx.core.module import Module, data, static
-from gradtx.meta.partial import add, floats, pull
+from gradtx.core.module.base import Module, data, static
+from gradtx.meta.partial import add, floats, vjp
 from gradtx.meta.traced import Traced
 from gradtx.tree import PyTree, all_finite, zeros_like
 
@@ -24,7 +24,7 @@ class Carry(NamedTuple):
     index: Any
 
 
-class Reading(NamedTuple):
+class Evaluation(NamedTuple):
     """What the loss function tells a step. It is the costly half, so checkpoints hold it."""
 
     grads: Arrays
@@ -32,9 +32,9 @@ class Reading(NamedTuple):
     model_state: Arrays
 
 
-def blank_reading(loss: Traced, carry: Carry) -> Reading:
-    """Arrays in the types of a reading."""
-    return Reading(carry.params, zeros_like_aval(loss.result_types[0]), carry.model_state)
+def blank_evaluation(loss: Traced, carry: Carry) -> Evaluation:
+    """Arrays in the types of an evaluation."""
+    return Evaluation(carry.params, zeros_like_aval(loss.result_types[0]), carry.model_state)
 
 
 class Report(NamedTuple):
@@ -48,21 +48,21 @@ class Step(Module):
     loss: Traced = data()
     """`(carry, batch) -> (loss, (model_state, aux))`"""
     update: Traced = data()
-    """`(carry, reading, batch) -> carry`"""
+    """`(carry, evaluation, batch) -> carry`"""
     update_reads_loss: bool = static()
     update_skips_nans: bool = static()
     first_order: bool = static(False)
 
     def __call__(self, carry: Carry, batch: Arrays) -> tuple[Carry, Report]:
-        reading, report = self.read(carry, batch)
-        return self.update(carry, reading, batch), report
+        evaluation, report = self.read(carry, batch)
+        return self.update(carry, evaluation, batch), report
 
-    def read(self, carry: Carry, batch: Arrays) -> tuple[Reading, Report]:
+    def read(self, carry: Carry, batch: Arrays) -> tuple[Evaluation, Report]:
         (loss, (model_state, aux)), grads = jax.value_and_grad(
             lambda params: self.loss(carry._replace(params=params), batch), has_aux=True
         )(carry.params)
         grads = lax.stop_gradient(grads) if self.first_order else grads
-        return Reading(grads, loss, model_state), Report(loss, aux)
+        return Evaluation(grads, loss, model_state), Report(loss, aux)
 
     def live_part(self, carry: Carry, of_end: Carry, of_reports: Report) -> Carry:
         """The floats that can reach a cotangent. A zero for the others could meet an infinity."""
@@ -79,25 +79,32 @@ class Step(Module):
             live = wider
 
     def reverse(
-        self, carry: Carry, reading: Reading, batch: Arrays, wanted: PyTree, cotangents: PyTree
+        self,
+        carry: Carry,
+        evaluation: Evaluation,
+        batch: Arrays,
+        wanted: PyTree,
+        cotangents: PyTree,
     ) -> tuple[Self, Carry, Arrays]:
         """The cotangents of the part `wanted` of `(self, carry, batch)`."""
         of_carry, of_report = cotangents
         point = self, carry, batch
 
         def update(arguments: PyTree) -> Carry:
-            (step, carry, batch), reading = arguments
-            return step.update(carry, reading, batch)
+            (step, carry, batch), evaluation = arguments
+            return step.update(carry, evaluation, batch)
 
-        loss = reading.loss if self.update_reads_loss else None
-        read = Reading(reading.grads, loss, of_carry.model_state)
-        direct, of_reading = pull(update, (point, reading), (wanted, read), of_carry)
+        loss = evaluation.loss if self.update_reads_loss else None
+        read = Evaluation(evaluation.grads, loss, of_carry.model_state)
+        direct, of_evaluation = vjp(update, (point, evaluation), (wanted, read), of_carry)
         if self.first_order or self.loss.has_foreign_derivatives:
-            through_loss = pull(lambda p: p[0].read(*p[1:]), point, wanted, (of_reading, of_report))
+            through_loss = vjp(
+                lambda p: p[0].read(*p[1:]), point, wanted, (of_evaluation, of_report)
+            )
         else:
-            through_loss = _forward_over_reverse(point, wanted, of_reading, of_report)
+            through_loss = _forward_over_reverse(point, wanted, of_evaluation, of_report)
         if self.update_skips_nans:
-            finite = all_finite(reading.grads)
+            finite = all_finite(evaluation.grads)
             through_loss = jax.tree.map(lambda x: jnp.where(finite, x, 0), through_loss)
         return add(direct, through_loss)
 
@@ -111,7 +118,7 @@ class Run(NamedTuple):
 
 
 def _forward_over_reverse(
-    point: tuple[Step, Carry, Arrays], wanted: PyTree, of_reading: Reading, of_report: Report
+    point: tuple[Step, Carry, Arrays], wanted: PyTree, of_evaluation: Evaluation, of_report: Report
 ) -> PyTree:
     """The reverse of `Step.read`, as a forward derivative of the loss's own reverse pass.
 
@@ -122,10 +129,12 @@ def _forward_over_reverse(
 
     def reverse_pass(params: Arrays, seeds: PyTree) -> PyTree:
         moved = step, carry._replace(params=params), batch
-        return pull(lambda p: p[0].loss(*p[1:]), moved, wanted, seeds)
+        return vjp(lambda p: p[0].loss(*p[1:]), moved, wanted, seeds)
 
-    of_others = of_reading.model_state, of_report.aux
+    of_others = of_evaluation.model_state, of_report.aux
     nothing = zeros_like_aval(step.loss.result_types[0])
-    of_loss = add(add(nothing, of_reading.loss), of_report.loss)
+    of_loss = add(add(nothing, of_evaluation.loss), of_report.loss)
     seeds = nothing + 1, zeros_like(of_others)
-    return jax.jvp(reverse_pass, (carry.params, seeds), (of_reading.grads, (of_loss, of_others)))[1]
+    return jax.jvp(
+        reverse_pass, (carry.params, seeds), (of_evaluation.grads, (of_loss, of_others))
+    )[1]

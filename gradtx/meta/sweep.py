@@ -7,13 +7,13 @@ from jax import Array, lax
 from jax.interpreters import ad, partial_eval
 
 from gradtx.meta.memory import count_slots, estimate_footprint
-from gradtx.meta.partial import add, fill, only, pull
+from gradtx.meta.partial import add, fill, only, vjp
 from gradtx.meta.plan import Plan, make_plan
 from gradtx.meta.pullback import with_pullback
-from gradtx.meta.step import Carry, Reading, Report, Run, Step, blank_reading
+from gradtx.meta.step import Carry, Evaluation, Report, Run, Step, blank_evaluation
 from gradtx.tree import PyTree, zeros_like
 
-Checkpoint = tuple[Carry, Reading]
+Checkpoint = tuple[Carry, Evaluation]
 
 
 def plain_scan(run: Run, steps: int) -> tuple[Carry, Report]:
@@ -50,13 +50,13 @@ def checkpointed_scan(run: Run, steps: int, budget: float | None) -> tuple[Carry
 
         def plain_sweep(given: PyTree) -> Run:
             run, _, cotangents = given
-            return pull(lambda run: plain_scan(run, steps), run, wanted, cotangents)
+            return vjp(lambda run: plain_scan(run, steps), run, wanted, cotangents)
 
         # The sweep's loops have no fixed length, so JAX cannot reverse them in their turn.
         reversible = with_pullback(
             sweep,
             lambda given, _: (sweep(given), None),
-            lambda given, _, *parts: pull(plain_sweep, given, *parts),
+            lambda given, _, *parts: vjp(plain_sweep, given, *parts),
         )
         return reversible((run, stack, cotangents))
 
@@ -83,11 +83,11 @@ def _store(stack: Checkpoint, slot: Array, checkpoint: Checkpoint) -> Checkpoint
 def _first_pass(run: Run, plan: Plan, slots: int) -> tuple[tuple[Carry, Report], Checkpoint]:
     def advance(loop: tuple[Carry, Checkpoint], given: PyTree) -> Any:
         (carry, stack), (slot, batch) = loop, given
-        reading, report = run.step.read(carry, batch)
-        stack = _store(stack, slot, (carry, reading))
-        return (run.step.update(carry, reading, batch), stack), report
+        evaluation, report = run.step.read(carry, batch)
+        stack = _store(stack, slot, (carry, evaluation))
+        return (run.step.update(carry, evaluation, batch), stack), report
 
-    blank = run.start, blank_reading(run.step.loss, run.start)
+    blank = run.start, blank_evaluation(run.step.loss, run.start)
     stack = jax.tree.map(lambda x: lax.broadcast(x, (slots,)), blank)
     (carry, stack), reports = lax.scan(advance, (run.start, stack), (plan.first_pass, run.batches))
     return (carry, reports), stack
@@ -111,9 +111,9 @@ def _sweep(run: Run, stack: Checkpoint, cotangents: PyTree, wanted: Run, plan: P
         (total, of_carry, stack), ((first, last, slot), batch, of_report) = loop, given
         if len(plan.moves):
             stack = lax.fori_loop(first, last, move, stack)
-        carry, reading = _at(stack, slot)
+        carry, evaluation = _at(stack, slot)
         of_step, of_carry, of_batch = step.reverse(
-            carry, reading, batch, wanted_of_step, (of_carry, of_report)
+            carry, evaluation, batch, wanted_of_step, (of_carry, of_report)
         )
         return (add(total, of_step), of_carry, stack), of_batch
 

@@ -8,7 +8,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from gradtx.core.module import Module, data, static
+from gradtx.core.module.base import Module, data, static
 from gradtx.tree import PyTree
 
 _JAX_SOURCE = os.path.dirname(jax.__file__) + os.sep

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from gradtx.core.apply import apply_updates
-from gradtx.core.fields import Range
+from gradtx.core.module.fields import Range
 from gradtx.meta.inputs import as_loss, as_optimizer
 from gradtx.meta.partial import fill, floats, only
 from gradtx.meta.problem import Problem
@@ -100,7 +100,7 @@ def online(
     def objective(carry: Carry, batch: Arrays) -> Array:
         if outer_loss is None:
             return problem.step.loss(carry, batch)[0]
-        value = outer_loss(problem.whole(carry.params), problem.batch_tree(batch))
+        value = outer_loss(problem.all_params(carry.params), problem.batch_tree(batch))
         return as_loss(value, "online: outer_loss")
 
     def advance(loop: tuple[Carry, Array, Tuner], batch: Arrays) -> Any:

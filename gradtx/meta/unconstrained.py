@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 
 from gradtx.combinators.hyperparameters import get_hyperparameter, hyperparameters
-from gradtx.core.constants import Constant
-from gradtx.core.fields import Range
-from gradtx.core.hyper import Schedule, is_setting
-from gradtx.core.module import Module, data, static
+from gradtx.core.module.base import Module, data, stable_method, static
+from gradtx.core.module.fields import Range
+from gradtx.core.module.hyper import Schedule, is_setting
 from gradtx.core.state import State
 from gradtx.core.transformation import GradientTransformation
+from gradtx.core.trees.leaves import Constant
 from gradtx.tree import PyTree, flatten
 
 
@@ -73,9 +73,11 @@ class Learnable(Module):
         """The chosen hyperparameters' present values, by name."""
         return {name: _select(self.optimizer, name) for name in self.free}
 
+    @stable_method
     def init(self, params: PyTree) -> State:
         return self.optimizer.init(params)
 
+    @stable_method
     def update(self, *args: Any, **extra: Any) -> tuple[PyTree, State]:
         return self.optimizer.update(*args, **extra)
 

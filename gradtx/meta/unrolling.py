@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.meta.inputs import whole_number
+from gradtx.meta.inputs import as_integer
 from gradtx.meta.problem import Problem, Unrolled
 from gradtx.meta.step import Run
 from gradtx.meta.sweep import checkpointed_scan, untracked_scan
@@ -62,7 +62,7 @@ def unroll(
     )
     steps = tracked = problem.steps
     if truncate is not None:
-        tracked = min(steps, whole_number(truncate, "unroll: truncate"))
+        tracked = min(steps, as_integer(truncate, "unroll: truncate"))
     step = problem.step._with(first_order=first_order)
     if not isinstance(memory_budget, numbers.Real | None):
         raise TypeError(f"unroll: memory_budget must be a number of bytes, got {memory_budget!r}.")

@@ -1,5 +1,8 @@
 """Arithmetic on one array that stays finite, and keeps its derivatives, at the edges."""
 
+from gradtx.backend.cpu import after, reread
+from gradtx.backend.shards import gathered, shard_count, sharded_like
+from gradtx.numerics.derivatives import computed_if, refuse_derivatives, straight_through
 from gradtx.numerics.elementwise import (
     MAX_COUNT,
     abs_sq,
@@ -28,8 +31,6 @@ from gradtx.numerics.reductions import (
     total,
     whole_size,
 )
-from gradtx.numerics.shards import gathered, shard_count, sharded_like
-from gradtx.numerics.staging import after, computed_if, refuse_derivatives, reread, straight_through
 
 __all__ = [
     "MAX_COUNT",

@@ -111,5 +111,12 @@ def round_to(x: Array, dtype: DTypeLike) -> Array:
     rounded = lax.reduce_precision(x, wide.nexp, narrow.nmant)
     if narrow.nexp == wide.nexp:
         return rounded
-    spacing = float(narrow.smallest_subnormal)
-    return jnp.where(abs(x) < float(narrow.tiny), jnp.round(x / spacing) * spacing, rounded)
+    gap = float(narrow.smallest_subnormal)
+    return jnp.where(abs(x) < float(narrow.tiny), jnp.round(x / gap) * gap, rounded)
+
+
+def spacing(x: Array, dtype: DTypeLike) -> Array:
+    """The gap between the two numbers of `dtype` that a float32 x lies between."""
+    exponent = lax.bitcast_convert_type(x, np.int32) & np.int32(0x7F800000)
+    power_of_two = lax.bitcast_convert_type(exponent, np.float32)
+    return float(jnp.finfo(dtype).eps) * jnp.maximum(power_of_two, float(jnp.finfo(dtype).tiny))

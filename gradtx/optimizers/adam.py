@@ -4,7 +4,7 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from gradtx.core.hyper import Hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.adam import scale_by_adam, scale_by_amsgrad, scale_by_radam
 from gradtx.rules.decay import NonNegativeDecay
@@ -85,7 +85,7 @@ def nadam(
     nesterov: bool = True,
 ) -> Links:
     """Adam with Nesterov's momentum (Dozat, 2016)."""
-    return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov).parts
+    return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov).children
 
 
 @recipe()
@@ -103,7 +103,7 @@ def nadamw(
 ) -> Links:
     """AdamW with Nesterov's momentum."""
     options = b1, b2, eps, eps_root, mu_dtype, weight_decay, mask
-    return adamw(learning_rate, *options, nesterov=nesterov).parts
+    return adamw(learning_rate, *options, nesterov=nesterov).children
 
 
 @recipe()

@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.core.hyper import Hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.adam_variants import (
     fourth_root,

@@ -10,7 +10,7 @@ from gradtx.combinators.sophia import (
     scale_by_sophia,
 )
 from gradtx.combinators.zoom import scale_by_zoom_linesearch
-from gradtx.core.hyper import Hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.transformation import GradientTransformation
 from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.clipping import normalize_by_update_norm

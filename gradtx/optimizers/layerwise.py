@@ -5,7 +5,7 @@ from typing import Any
 from jax.typing import DTypeLike
 
 from gradtx.combinators.partition import masked
-from gradtx.core.hyper import Hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.adam import scale_by_adam
 from gradtx.rules.clipping import clip_by_block_rms

@@ -10,14 +10,14 @@ from gradtx.combinators.chain import chain
 from gradtx.combinators.galore import scale_by_galore
 from gradtx.combinators.grafting import graft
 from gradtx.combinators.partition import partition
-from gradtx.core.hyper import Hyper
-from gradtx.core.labels import Labels
-from gradtx.core.layout import Layout
-from gradtx.core.matrices import as_matrix_axes
-from gradtx.core.module import FieldError
+from gradtx.core.module.base import FieldError
+from gradtx.core.module.hyper import Hyper
+from gradtx.core.trees.labels import Labels
+from gradtx.core.trees.layout import Layout
 from gradtx.optimizers.adam import adamw
 from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.decay import NonNegativeDecay
+from gradtx.rules.matrices import as_matrix_axes
 from gradtx.rules.moments import scale_by_rms
 from gradtx.rules.momentum import ema
 from gradtx.rules.muon import STANDARD_COEFFICIENTS, scale_by_muon, scale_by_shape
@@ -31,10 +31,10 @@ _GRAFTING = scale_by_rms(0.999, 1e-8, eps_in_sqrt=False, bias_correction=True)
 class _MatrixOrNot(Labels):
     axes: Labels
 
-    def resolve(self, layout: Layout, members: Iterable[int], what: str) -> dict[int, Hashable]:
+    def resolve(self, layout: Layout, positions: Iterable[int], what: str) -> dict[int, Hashable]:
         return {
             i: "matrices" if x else "others"
-            for i, x in self.axes.resolve(layout, members, what).items()
+            for i, x in self.axes.resolve(layout, positions, what).items()
         }
 
 

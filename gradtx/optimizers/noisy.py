@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradtx.core.hyper import Hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.momentum import trace
 from gradtx.rules.noise import add_noise, differentially_private_aggregate

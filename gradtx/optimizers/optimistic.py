@@ -2,7 +2,7 @@
 
 from jax.typing import DTypeLike
 
-from gradtx.core.hyper import Hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.adam import scale_by_adam
 from gradtx.rules.momentum import scale_by_optimistic_gradient

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from gradtx.combinators.chain import chain
 from gradtx.combinators.schedule_free import schedule_free
-from gradtx.core.hyper import Hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.optimizers.recipe import Links, beta_aliases, pair, recipe
 from gradtx.rules.decay import NonNegativeDecay
 from gradtx.rules.dual_averaging import scale_by_madgrad

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
 from gradtx.combinators.chain import Chain, as_transformations
-from gradtx.core.hyper import Hyper
-from gradtx.core.link import Link
-from gradtx.core.module import FieldError
+from gradtx.core.module.base import FieldError
+from gradtx.core.module.hyper import Hyper
+from gradtx.core.protocol import Transformation
 from gradtx.core.transformation import GradientTransformation
 
 P = ParamSpec("P")
-Links = Sequence[Link | None]
+Links = Sequence[Transformation | None]
 
 
 def recipe(**aliases: str) -> Callable[[Callable[P, Links]], Callable[P, GradientTransformation]]:

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.core.fields import decay_rate, hyper
-from gradtx.core.hyper import Decay, Hyper
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.leaves import as_dtype
-from gradtx.core.module import static
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import as_dtype, decay_rate, hyper
+from gradtx.core.module.hyper import Decay, Hyper
 from gradtx.core.rule import Rule
+from gradtx.core.storage.slots import Slot
 from gradtx.numerics import abs_sq, normalize, safe_divide, safe_sqrt
 
 
@@ -24,6 +24,9 @@ class _TwoMoments(Rule):
     mu_dtype: DTypeLike | None = static(None, convert=as_dtype)
     _: KW_ONLY
     eps_before_debias: bool = static(False)
+
+    returns = "direction"
+    supports_sparse = True
 
     def slots(self) -> dict[str, Slot]:
         return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(real=True)}
@@ -51,7 +54,6 @@ class scale_by_adam(_TwoMoments):
         nu = self.b2.debias(leaf.nu)
         if self.nesterov:
             return self.divide(self.b1.look_ahead(leaf.mu, g), nu)
-        # Debiased last, so that XLA compiles one kernel for all leaves of a shape.
         return self.b1.debias(self.divide(leaf.mu, nu))
 
 

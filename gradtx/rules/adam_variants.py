@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.core.fields import decay_rate, hyper
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.leaves import as_dtype
-from gradtx.core.module import static
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import as_dtype, decay_rate, hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
-from gradtx.numerics import abs_sq, after, limit, normalize, safe_divide, safe_sqrt
+from gradtx.core.storage.slots import Slot
+from gradtx.numerics import abs_sq, limit, normalize, safe_divide, safe_sqrt
 
 
 class scale_by_adamax(Rule):
@@ -22,6 +22,9 @@ class scale_by_adamax(Rule):
     b1: Hyper = decay_rate(0.9)
     b2: Hyper = decay_rate(0.999)
     eps: Hyper = hyper(1e-8, at_least=0)
+
+    returns = "direction"
+    supports_sparse = True
 
     def slots(self) -> dict[str, Slot]:
         return {"mu": Slot(), "nu": Slot(real=True)}
@@ -47,12 +50,14 @@ class scale_by_belief(Rule):
     _: KW_ONLY
     nesterov: bool = static(False)
 
+    returns = "direction"
+    supports_sparse = True
+
     def slots(self) -> dict[str, Slot]:
         return {"mu": Slot(), "nu": Slot(real=True)}
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         mu = self.b1.average(leaf.mu, g)
-        # With eps_root added last, XLA would compute nu again for the update, from a copy.
         gain = self.b2.rate * abs_sq(g - mu) + self.eps_root
         return {"mu": mu, "nu": self.b2.value * leaf.nu + gain}
 
@@ -69,6 +74,9 @@ class scale_by_yogi(Rule):
     eps: Hyper = hyper(1e-3, at_least=0)
     eps_root: Hyper = hyper(0.0, at_least=0)
     initial_accumulator_value: Hyper = hyper(1e-6, at_least=0)
+
+    returns = "direction"
+    supports_sparse = True
 
     def slots(self) -> dict[str, Slot]:
         return {"mu": Slot(), "nu": Slot(self.initial_accumulator_value, real=True)}
@@ -93,6 +101,9 @@ class scale_by_adan(Rule):
     eps: Hyper = hyper(1e-8, at_least=0)
     eps_root: Hyper = hyper(0.0, at_least=0)
 
+    returns = "direction"
+    supports_sparse = True
+
     def slots(self) -> dict[str, Slot]:
         return {"m": Slot(), "v": Slot(), "n": Slot(real=True), "g": Slot()}
 
@@ -100,7 +111,7 @@ class scale_by_adan(Rule):
         change = jnp.where(leaf.step == 1, 0, g - leaf.g)
         v = self.b2.average(leaf.v, change)
         n = self.b3.average(leaf.n, abs_sq(g + self.b2.rate * change))
-        return {"m": self.b1.average(leaf.m, g), "v": v, "n": n, "g": after(g, v, n)}
+        return {"m": self.b1.average(leaf.m, g), "v": v, "n": n, "g": g}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         mean = self.b1.debias(leaf.m) + self.b2.rate * self.b2.debias(leaf.v)
@@ -120,6 +131,9 @@ class scale_by_ademamix(Rule):
     eps: Hyper = hyper(1e-8, at_least=0)
     eps_root: Hyper = hyper(0.0, at_least=0)
     mu_dtype: DTypeLike | None = static(None, convert=as_dtype)
+
+    returns = "direction"
+    supports_sparse = True
 
     def slots(self) -> dict[str, Slot]:
         # The slow averages would stall in 16 bits.
@@ -155,6 +169,9 @@ class scale_by_adopt(Rule):
     use_clipping: bool = static(True)
     clip_value_fn: Callable[[Array], Array] = static(fourth_root)
 
+    returns = "direction"
+    supports_sparse = True
+
     def slots(self) -> dict[str, Slot]:
         return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(real=True)}
 
@@ -164,7 +181,7 @@ class scale_by_adopt(Rule):
         scaled = limit(scaled, self.clip_value_fn(leaf.time - 1)) if self.use_clipping else scaled
         mu = self.b1.average(leaf.mu, scaled)
         nu = jnp.where(first, abs_sq(g), self.b2.average(leaf.nu, abs_sq(g)))
-        return {"mu": mu, "nu": after(nu, mu)} | ({"scaled": scaled} if self.nesterov else {})
+        return {"mu": mu, "nu": nu} | ({"scaled": scaled} if self.nesterov else {})
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return self.b1.average(leaf.mu, leaf.scaled) if self.nesterov else leaf.mu

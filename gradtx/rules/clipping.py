@@ -1,16 +1,17 @@
 """Bounds on the gradient's size."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.core.fields import hyper
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.module import static
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
+from gradtx.core.storage.slots import Slot
 from gradtx.numerics import (
     limit,
     norm,
@@ -27,6 +28,9 @@ class clip(Rule):
     """Limits each element to ±`max_delta`. A complex element keeps its phase."""
 
     max_delta: Hyper = hyper(at_least=0, infinite=True)
+
+    returns = "gradient"
+    supports_sparse = True
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return limit(g, self.max_delta)
@@ -45,6 +49,9 @@ class clip_by_global_norm(Rule):
 
     max_norm: Hyper = hyper(at_least=0, infinite=True)
 
+    returns = "gradient"
+    supports_sparse = True
+
     def summarize(self, grads: list[Array]) -> ScaledNorm:
         return scaled_norm(grads)
 
@@ -59,6 +66,9 @@ class clip_by_block_rms(Rule):
     """Shrinks each leaf so that its root mean square is at most `threshold`."""
 
     threshold: Hyper = hyper(at_least=0, infinite=True)
+
+    returns = "gradient"
+    supports_sparse = False
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         size = root_mean_square(g)
@@ -83,7 +93,10 @@ class adaptive_grad_clip(Rule):
     eps: Hyper = hyper(1e-3, at_least=0)
     axis: Any = static(None, convert=_as_axes)
 
-    needs_params: ClassVar[bool] = True
+    returns = "gradient"
+    supports_sparse = False
+    decays = False
+    needs_params = True
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         axis = self.axis
@@ -104,6 +117,9 @@ class normalize_by_update_norm(Rule):
     scale_factor: Hyper = hyper(1.0)
     eps: Hyper = hyper(1e-6, at_least=0)
 
+    returns = "gradient"
+    supports_sparse = True
+
     def summarize(self, grads: list[Array]) -> ScaledNorm:
         return scaled_norm(grads)
 
@@ -114,6 +130,9 @@ class normalize_by_update_norm(Rule):
 
 class zero_nans(Rule):
     """Replaces each NaN by 0. `state.found_nan` says which leaves had one at the last step."""
+
+    returns = "gradient"
+    supports_sparse = True
 
     def slots(self) -> dict[str, Slot]:
         return {"found_nan": Slot(False, dtype=bool, like=jnp.sum)}

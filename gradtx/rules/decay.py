@@ -1,17 +1,19 @@
 """Weight decay."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from jax import Array
 
-from gradtx.core.fields import hyper
-from gradtx.core.hyper import Hyper
-from gradtx.core.labels import optional_mask
+from gradtx.core.context import Context
 from gradtx.core.leaf import Leaf
-from gradtx.core.link import Link, Node
-from gradtx.core.module import static
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import hyper
+from gradtx.core.module.hyper import Hyper
+from gradtx.core.plan import Plan
+from gradtx.core.protocol import Node, Transformation
 from gradtx.core.rule import Rule
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.trees.labels import optional_mask
+from gradtx.core.trees.layout import Leaves
 
 
 class add_decayed_weights(Rule):
@@ -24,27 +26,38 @@ class add_decayed_weights(Rule):
     weight_decay: Hyper = hyper(0.0)
     mask: Any = static(None, convert=optional_mask)
 
-    needs_params: ClassVar[bool] = True
+    returns = "gradient"
+    supports_sparse = True
+    decays = "weight_decay"
+    needs_params = True
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return g + self.weight_decay * leaf.param
 
-    def touches(self, scope: Scope) -> frozenset[int]:
-        if self.weight_decay is None:
-            return frozenset()
-        return scope.members if self.mask is None else scope.masked(self.mask)
+    def acts_on(self, plan: Plan) -> frozenset[int]:
+        return plan.selected("mask")
 
-    def prepared(self, fixed: bool) -> Link:
+    def prepared(self, fixed: bool) -> Transformation:
         # A decay that is off should neither ask for the params nor spend time reading them.
         off = fixed and isinstance(self.weight_decay, float) and self.weight_decay == 0
         return self._with(weight_decay=None) if off else self
 
-    def start(self, scope: Scope) -> Any:
-        return super().start(scope.only(self.touches(scope)))
+    def init_state(self, ctx: Context) -> Any:
+        return super().init_state(ctx.replace(params=_decayed(ctx.require_params(), ctx)))
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
-        decayed = scope.only(self.touches(scope)).select(grads)
-        return grads | super().emit(decayed, node, scope) if decayed else grads
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        if self.weight_decay is None or not (decayed := _decayed(grads, ctx)):
+            return grads
+        if ctx.params is None:
+            raise ctx.plan.error(
+                f"{self.name} needs the params. Call update(grads, state, params). Only a decay "
+                "that is the Python number 0 does without, and an argument of jit is not one."
+            )
+        return grads | super().compute_updates(decayed, node, ctx)
+
+
+def _decayed(leaves: Leaves, ctx: Context) -> Leaves:
+    return {i: x for i, x in leaves.items() if i in ctx.plan.acts_on}
 
 
 class NonNegativeDecay(add_decayed_weights):

@@ -1,15 +1,13 @@
 """Steps that are measured from the starting point."""
 
-from typing import ClassVar
-
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.fields import decay_rate, hyper
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.link import Role
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.fields import decay_rate, hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
+from gradtx.core.storage.slots import Slot
 from gradtx.numerics import abs_sq, safe_divide
 from gradtx.rules.scaling import ASCENT_HINT
 
@@ -24,9 +22,10 @@ class scale_by_madgrad(Rule):
     momentum: Hyper = decay_rate(0.9)
     eps: Hyper = hyper(1e-6, at_least=0)
 
-    needs_params: ClassVar[bool] = True
-    exact_params: ClassVar[bool] = True
-    role: ClassVar[Role] = Role.RATE
+    decays = False
+    needs_params = True
+    exact_params = True
+    returns = "step"
 
     def slots(self) -> dict[str, Slot]:
         return {

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradtx.core.fields import decay_rate, hyper, whole
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.module import static
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import decay_rate, hyper, integer
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
+from gradtx.core.storage.slots import Slot
 from gradtx.numerics import abs_sq, gathered, normalize, safe_divide, safe_sqrt, shard_count
 from gradtx.numerics.reductions import squares_along
 
@@ -32,9 +33,11 @@ class scale_by_factored_rms(Rule):
     factored: bool = static(True)
     decay_rate: Hyper = hyper(0.8, at_least=0)
     step_offset: Hyper = hyper(0)
-    min_dim_size_to_factor: int = whole(128, at_least=0)
+    min_dim_size_to_factor: int = integer(128, at_least=0)
     epsilon: Hyper = hyper(1e-30, at_least=0)
     decay_rate_fn: Callable[[Array, Array], Array] = static(power_decay)
+
+    returns = "direction"
 
     def axes(self, x: Array) -> dict[str, int]:
         """The axis that each factor is the mean along, if there are factors."""
@@ -85,6 +88,8 @@ class scale_by_sm3(Rule):
     b1: Hyper = decay_rate(0.9)
     b2: Hyper = hyper(1.0, at_least=0, at_most=1)
     eps: Hyper = hyper(1e-8, at_least=0)
+
+    returns = "direction"
 
     def slots(self) -> dict[str, Slot]:
         return {"mu": Slot(real=True, like=lambda p: _largest(p.real)), "nu": Slot()}

@@ -6,13 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.core.fields import decay_rate, hyper
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.leaves import as_dtype
-from gradtx.core.link import Role
-from gradtx.core.module import static
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import as_dtype, decay_rate, hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
+from gradtx.core.storage.slots import Slot
 from gradtx.numerics import norm, normalize, root_mean_square, safe_divide, sum_of_squares
 from gradtx.rules.scaling import ASCENT_HINT
 
@@ -27,7 +26,10 @@ class scale_by_trust_ratio(Rule):
     trust_coefficient: Hyper = hyper(1.0, at_least=0)
     eps: Hyper = hyper(0.0, at_least=0)
 
-    needs_params: ClassVar[bool] = True
+    returns = "gradient"
+    supports_sparse = False
+    decays = False
+    needs_params = True
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         size, speed = (jnp.maximum(norm(x), self.min_norm) for x in (leaf.param, g))
@@ -43,7 +45,10 @@ class scale_by_param_block_norm(Rule):
 
     min_scale: Hyper = hyper(1e-3, at_least=0)
 
-    needs_params: ClassVar[bool] = True
+    returns = "gradient"
+    supports_sparse = False
+    decays = False
+    needs_params = True
     _measure: ClassVar[Any] = staticmethod(norm)
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
@@ -72,7 +77,10 @@ class scale_by_novograd(Rule):
     weight_decay: Hyper = hyper(0.0, at_least=0)
     mu_dtype: DTypeLike | None = static(None, convert=as_dtype)
 
-    needs_params: ClassVar[bool] = True
+    returns = "direction"
+    supports_sparse = False
+    decays = "weight_decay"
+    needs_params = True
 
     def slots(self) -> dict[str, Slot]:
         return {"mu": Slot(dtype=self.mu_dtype), "nu": Slot(real=True, like=jnp.sum)}
@@ -92,8 +100,10 @@ class fromage_step(Rule):
 
     learning_rate: Hyper = hyper(at_least=0, hint=ASCENT_HINT)
 
-    needs_params: ClassVar[bool] = True
-    role: ClassVar[Role] = Role.RATE
+    supports_sparse = True
+    decays = "learning_rate"
+    needs_params = True
+    returns = "step"
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         growth = jnp.sqrt(1 + self.learning_rate**2)
@@ -104,6 +114,9 @@ class fromage_step(Rule):
 
 class centralize(Rule):
     """Subtracts from each leaf of two or more axes its mean over all but the first (Yong, 2020)."""
+
+    returns = "gradient"
+    supports_sparse = False
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return g - g.mean(tuple(range(1, g.ndim)), keepdims=True) if g.ndim > 1 else g

@@ -1,7 +1,6 @@
 """The limited-memory BFGS direction."""
 
 import functools
-from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +8,12 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
-from gradtx.core.fields import whole
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.module import static
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import integer
 from gradtx.core.rule import Rule
-from gradtx.numerics import after, contract, safe_divide, safe_sqrt
+from gradtx.core.storage.slots import Slot
+from gradtx.numerics import contract, safe_divide, safe_sqrt
 from gradtx.tree import vdot
 
 
@@ -24,11 +24,13 @@ class scale_by_lbfgs(Rule):
     the estimate starts from ⟨s, y⟩/⟨y, y⟩ times the identity, and the first norm is at most 1.
     """
 
-    memory_size: int = whole(10)
+    memory_size: int = integer(10)
     scale_init_precond: bool = static(True)
 
-    needs_params: ClassVar[bool] = True
-    exact_params: ClassVar[bool] = True
+    returns = "direction"
+    decays = False
+    needs_params = True
+    exact_params = True
 
     def slots(self) -> dict[str, Slot]:
         history = Slot(like=lambda p: lax.broadcast(p, (self.memory_size,)))
@@ -52,10 +54,9 @@ class scale_by_lbfgs(Rule):
             s, y = leaf.param - leaf.params, g - leaf.updates
             return put(leaf.s, s), put(leaf.y, y), vdot(s, y), vdot(y, y)
 
-        # The branch also keeps XLA from copying the histories for each of their readers.
         nothing = jnp.zeros_like(vdot(g, g))
         s, y, sy, yy = lax.cond(leaf.seen, remember, lambda: (leaf.s, leaf.y, nothing, nothing))
-        latest = {"params": after(leaf.param, sy), "updates": after(g, sy), "seen": leaf.step > 0}
+        latest = {"params": leaf.param, "updates": g, "seen": leaf.step > 0}
         return latest | {"s": s, "y": y, "last_sy": sy, "last_yy": yy}
 
     def tally(self, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:

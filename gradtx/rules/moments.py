@@ -5,11 +5,12 @@ from dataclasses import KW_ONLY
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.fields import decay_rate, hyper
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.module import static
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import decay_rate, hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
+from gradtx.core.storage.slots import Slot
 from gradtx.numerics import abs_sq, normalize, safe_divide, safe_sqrt, straight_through
 
 
@@ -23,6 +24,9 @@ class scale_by_rss(Rule):
     eps: Hyper = hyper(1e-7, at_least=0)
     _: KW_ONLY
     eps_in_sqrt: bool = static(True)
+
+    returns = "direction"
+    supports_sparse = True
 
     def slots(self) -> dict[str, Slot]:
         return {"sum_of_squares": Slot(self.initial_accumulator_value, real=True)}
@@ -40,6 +44,9 @@ class _MovingScale(Rule):
     initial_scale: Hyper = hyper(0.0, at_least=0)
     eps_in_sqrt: bool = static(True)
     bias_correction: bool = static(False)
+
+    returns = "direction"
+    supports_sparse = True
 
     def divide(self, g: Array, moment: Array) -> Array:
         moment = self.decay.debias(moment) if self.bias_correction else moment
@@ -97,12 +104,14 @@ class scale_by_adadelta(Rule):
     rho: Hyper = decay_rate(0.9, at_least=0, at_most=1)
     eps: Hyper = hyper(1e-6, at_least=0)
 
+    returns = "direction"
+    supports_sparse = True
+
     def slots(self) -> dict[str, Slot]:
         return {"e_g": Slot(real=True), "e_x": Slot(real=True)}
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         e_g = self.rho.average(leaf.e_g, abs_sq(g))
-        # |g|² in another form, or XLA would store a complex leaf's to share it.
         step_sq = safe_divide((g * g.conj()).real, e_g + self.eps) * (leaf.e_x + self.eps)
         return {"e_g": e_g, "e_x": self.rho.average(leaf.e_x, step_sq)}
 

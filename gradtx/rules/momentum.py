@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.core.fields import decay_rate, hyper, whole
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.leaves import as_dtype
-from gradtx.core.module import static
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import as_dtype, decay_rate, hyper, integer
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
+from gradtx.core.storage.slots import Slot
 
 
 class trace(Rule):
@@ -27,8 +27,10 @@ class trace(Rule):
     _: KW_ONLY
     dampening: Hyper = hyper(None, at_least=0, at_most=1)
 
+    returns = "direction"
+
     @property
-    def takes_rows(self) -> bool:
+    def supports_sparse(self) -> bool:
         # Only torch's momentum has dampening, and it moves the rows that a gradient skips too.
         return self.dampening is None
 
@@ -51,6 +53,9 @@ class ema(Rule):
     debias: bool = static(True)
     accumulator_dtype: DTypeLike | None = static(None, convert=as_dtype)
 
+    returns = "direction"
+    supports_sparse = True
+
     def slots(self) -> dict[str, Slot]:
         return {"ema": Slot(dtype=self.accumulator_dtype)}
 
@@ -66,6 +71,9 @@ class scale_by_optimistic_gradient(Rule):
 
     alpha: Hyper = hyper(1.0, at_least=0)
     beta: Hyper = hyper(1.0, at_least=0)
+
+    returns = "direction"
+    supports_sparse = True
 
     def slots(self) -> dict[str, Slot]:
         return {"previous_gradient": Slot()}
@@ -84,7 +92,9 @@ class apply_every(Rule):
     Later links still run at every call. `MultiSteps` holds them back, and is usually better.
     """
 
-    k: int = whole(1)
+    k: int = integer(1)
+
+    returns = "gradient"
 
     def slots(self) -> dict[str, Slot]:
         return {"grad_acc": Slot(exact=True)}

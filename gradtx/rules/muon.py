@@ -1,24 +1,23 @@
 """Momentum, with each matrix made nearly orthogonal."""
 
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.core.fields import as_number, choice, decay_rate, hyper, whole
-from gradtx.core.hyper import Hyper
-from gradtx.core.labels import labelled
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.leaves import as_dtype
-from gradtx.core.matrices import as_matrix_axes
-from gradtx.core.module import FieldError, data, static
+from gradtx.core.context import Context
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import FieldError, data, static
+from gradtx.core.module.fields import as_dtype, as_number, choice, decay_rate, hyper, integer
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
-from gradtx.core.scope import Scope
-from gradtx.linalg import adjoint, decompose, newton_schulz
+from gradtx.core.storage.slots import Slot
+from gradtx.linalg import adjoint, newton_schulz, singular_values
 from gradtx.numerics import norm, safe_divide, safe_sqrt
+from gradtx.rules.matrices import as_matrix_axes
 from gradtx.tree import vdot
 
 STANDARD_COEFFICIENTS = 3.4445, -4.775, 2.0315
@@ -62,7 +61,7 @@ class scale_by_muon(Rule):
     """
 
     ns_coeffs: Any = data(STANDARD_COEFFICIENTS, convert=_as_coefficients)
-    ns_steps: int = whole(5)
+    ns_steps: int = integer(5)
     beta: Hyper = decay_rate(0.95)
     eps: Hyper = hyper(1e-8, at_least=0)
     mu_dtype: DTypeLike | None = static(None, convert=as_dtype)
@@ -70,9 +69,10 @@ class scale_by_muon(Rule):
     nesterov: bool = static(True)
     adaptive: bool = static(False)
     preconditioning: str = choice("frobenius", "spectral", "aol", "schatten")
-    weight_dimension_numbers: Any = labelled(None, as_matrix_axes)
+    weight_dimension_numbers: Any = static(None, convert=as_matrix_axes)
 
-    costly: ClassVar[bool] = True
+    returns = "direction"
+    costly = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,14 +82,17 @@ class scale_by_muon(Rule):
     def slots(self) -> dict[str, Slot]:
         return {"mu": Slot(dtype=self.mu_dtype)}
 
-    def start(self, scope: Scope) -> Any:
-        for i, axes in scope.labels(self.weight_dimension_numbers, "its axes").items():
-            if not axes and scope.layout.leaves[i].size:
-                raise scope.error(
-                    f"{scope.layout.describe(i)} does not count as a matrix. Give its "
+    def init_state(self, ctx: Context) -> Any:
+        for i in sorted(ctx.plan.leaves):
+            if (
+                not ctx.plan.labels["weight_dimension_numbers"][i]
+                and ctx.plan.layout.leaves[i].size
+            ):
+                raise ctx.plan.error(
+                    f"{ctx.plan.layout.describe(i)} does not count as a matrix. Give its "
                     "weight_dimension_numbers, or use muon, which hands such leaves to Adam."
                 )
-        return super().start(scope)
+        return super().init_state(ctx)
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         mu = self.beta.average(leaf.mu, g)
@@ -116,7 +119,7 @@ class scale_by_muon(Rule):
             return self.spectral_bound(x.mT).mT
         unit = safe_divide(x, size.astype(x.dtype))  # so that fourth powers cannot overflow
         if self.preconditioning == "spectral":
-            largest = decompose(jnp.linalg.svdvals, unit)[..., :1, None]
+            largest = singular_values(unit)[..., :1, None]
             return size * largest + self.eps
         gram = unit @ adjoint(unit)
         by_row = self.preconditioning == "aol"
@@ -127,8 +130,11 @@ class scale_by_muon(Rule):
 class scale_by_shape(Rule):
     """g·√max(1, outputs/inputs), or g·consistent_rms·√max(inputs, outputs) (Liu et al., 2025)."""
 
-    weight_dimension_numbers: Any = labelled(None, as_matrix_axes)
+    weight_dimension_numbers: Any = static(None, convert=as_matrix_axes)
     consistent_rms: Hyper = hyper(None, at_least=0)
+
+    returns = "gradient"
+    supports_sparse = False
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         _, inputs, outputs = self.weight_dimension_numbers.sizes(g.shape)

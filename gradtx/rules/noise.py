@@ -1,19 +1,19 @@
 """Random noise, for exploration and for differential privacy."""
 
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core import random
-from gradtx.core.fields import hyper
-from gradtx.core.hyper import Hyper
 from gradtx.core.leaf import Leaf
-from gradtx.core.module import FieldError, static
-from gradtx.core.random import RandomRule
+from gradtx.core.module.base import FieldError, static
+from gradtx.core.module.fields import hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.numerics import safe_sqrt, shrinkage, widen
+from gradtx.rules import random
+from gradtx.rules.random import RandomRule
 from gradtx.tree import PyTree, flatten, global_norm
 
 
@@ -41,14 +41,15 @@ class add_noise(_Seeded):
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         size = safe_sqrt(self.eta / leaf.time**self.gamma)
-        return g + size * jax.random.normal(leaf.own_key, g.shape, g.dtype)
+        return g + size * jax.random.normal(self.typed(leaf.own_key), g.shape, g.dtype)
 
 
 class differentially_private_aggregate(_Seeded):
     """DP-SGD's mean (Abadi et al., 2016) of gradients that have the examples on their first axis.
 
     Each example is clipped to `l2_norm_clip`, and their sum gets Gaussian noise whose deviation is
-    `noise_multiplier` times that. It stands first in a chain. Keep `key`, and the state, secret.
+    `noise_multiplier` times that. An example with a NaN or an infinity counts as zeros. It stands
+    first in a chain. Keep `key`, and the state, secret.
     """
 
     l2_norm_clip: Hyper = hyper(at_least=0)
@@ -57,7 +58,7 @@ class differentially_private_aggregate(_Seeded):
     _: KW_ONLY
     seed: Any = static(None)
 
-    per_example: ClassVar[bool] = True
+    per_example = True
 
     def split(self, key: Array, leaves: int) -> Array:
         return jax.random.split(key, leaves + 1)[1:]
@@ -71,7 +72,7 @@ class differentially_private_aggregate(_Seeded):
         return {"total": _clipped_sum(g, leaf.summary, self.l2_norm_clip)}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        noise = jax.random.normal(leaf.own_key, leaf.total.shape, g.dtype)
+        noise = jax.random.normal(self.typed(leaf.own_key), leaf.total.shape, g.dtype)
         # Each part of a complex sample has only half of the variance.
         size = self.noise_multiplier * self.l2_norm_clip * (2**0.5 if jnp.iscomplexobj(g) else 1)
         return (leaf.total + size * noise) / len(g)
@@ -87,8 +88,15 @@ def _example_norms(grads: PyTree, caller: str) -> Array:
     return jax.vmap(global_norm)(grads)
 
 
+def _finite_examples(g: Any, norms: Array) -> Array:
+    """g as floats, with zeros for the examples whose norm is not finite."""
+    g = jnp.asarray(g)
+    g = widen(g if jnp.issubdtype(g.dtype, jnp.inexact) else g.astype(float))
+    return jnp.where(jnp.expand_dims(jnp.isfinite(norms), range(1, g.ndim)), g, 0)
+
+
 def _clipped_sum(g: Array, norms: Array, bound: Any) -> Array:
-    g = widen(jnp.asarray(g))
+    g = _finite_examples(g, norms)
     return jnp.tensordot(
         shrinkage(norms, bound, norms > bound).astype(g.dtype), g, 1, precision="highest"
     )
@@ -97,13 +105,15 @@ def _clipped_sum(g: Array, norms: Array, bound: Any) -> Array:
 def per_example_global_norm_clip(grads: PyTree, l2_norm_clip: Any) -> tuple[PyTree, Array]:
     """The sum of the examples' gradients, each clipped to a norm, and how many were clipped.
 
+    An example with a NaN or an infinity counts as zeros.
+
     >>> total, clipped = gradtx.per_example_global_norm_clip(jnp.array([[4.0], [0.5]]), 1.0)
     >>> total.item(), int(clipped)
     (1.5, 1)
     """
     norms = _example_norms(grads, "per_example_global_norm_clip")
     total = jax.tree.map(lambda g: _clipped_sum(g, norms, l2_norm_clip), grads)
-    return total, jnp.sum(norms > l2_norm_clip)
+    return total, jnp.sum(~(norms <= l2_norm_clip))
 
 
 def per_example_layer_norm_clip(
@@ -113,8 +123,8 @@ def per_example_layer_norm_clip(
 
     The squared bound is shared out equally, or without `uniform` by the leaves' sizes.
     """
-    _example_norms(grads, "per_example_layer_norm_clip")
-    leaves, treedef = flatten(grads)
+    norms = _example_norms(grads, "per_example_layer_norm_clip")
+    leaves, treedef = flatten(jax.tree.map(lambda g: _finite_examples(g, norms), grads))
     weights = [1 if uniform else jnp.size(g) for g in leaves]
     bounds = [global_l2_norm_clip * (weight / sum(weights)) ** 0.5 for weight in weights]
     totals, counts = zip(*map(per_example_global_norm_clip, leaves, bounds), strict=True)

@@ -1,23 +1,24 @@
 """Links for the end of a chain, which look at where its steps take the params."""
 
-from typing import ClassVar
-
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.fields import decay_rate, hyper
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.link import Role
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.fields import decay_rate, hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
-from gradtx.numerics import after
+from gradtx.core.storage.slots import Slot
 
 
 class keep_params_nonnegative(Rule):
     """Shortens each step that would take a parameter below 0, so that it ends at 0."""
 
-    needs_params: ClassVar[bool] = True
-    exact_params: ClassVar[bool] = True
+    returns = "gradient"
+    supports_sparse = True
+    decays = False
+    preserves_zero = False
+    needs_params = True
+    exact_params = True
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         if jnp.iscomplexobj(g):
@@ -38,8 +39,10 @@ class average_params(Rule):
 
     decay: Hyper = decay_rate(None)
 
-    needs_params: ClassVar[bool] = True
-    follows_rate: ClassVar[bool] = True
+    returns = "gradient"
+    decays = False
+    needs_params = True
+    takes_steps = True
 
     def slots(self) -> dict[str, Slot]:
         return {"average": Slot(lambda param: param)}
@@ -49,7 +52,7 @@ class average_params(Rule):
         return {"average": leaf.average + share * (leaf.param + g - leaf.average)}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return after(g, leaf.average)
+        return g
 
 
 class averaged_sgd_step(Rule):
@@ -63,8 +66,9 @@ class averaged_sgd_step(Rule):
     alpha: Hyper = hyper(at_least=0)
     t0: Hyper = hyper(at_least=0, infinite=True)
 
-    needs_params: ClassVar[bool] = True
-    role: ClassVar[Role] = Role.RATE
+    decays = "lambd"
+    needs_params = True
+    returns = "step"
 
     def slots(self) -> dict[str, Slot]:
         return {"ax": Slot(exact=True), "eta": Slot(real=True, like=lambda p: jnp.sum(p) * self.lr)}
@@ -77,4 +81,4 @@ class averaged_sgd_step(Rule):
         return {"ax": ax, "eta": eta, "rate": rate}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return after(-leaf.rate * (g + self.lambd * leaf.param), leaf.ax)
+        return -leaf.rate * (g + self.lambd * leaf.param)

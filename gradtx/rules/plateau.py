@@ -1,19 +1,26 @@
 """A rate that falls when the loss stops falling."""
 
 import math
-from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gradtx.core.fields import hyper, whole
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaf import Leaf, loss_value
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.fields import hyper, integer
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
-from gradtx.numerics import increment
+from gradtx.numerics import cast, increment
 from gradtx.tree import where
+
+
+def loss_value(leaf: Leaf, owner: str) -> Array:
+    """The `value` that `update` was given, as a float."""
+    value = leaf.extra["value"]
+    if getattr(value, "shape", None) != ():
+        raise ValueError(f"{owner}: value must be the loss, a single number, got {value!r}.")
+    return cast(value, leaf.time.dtype)
 
 
 class reduce_on_plateau(Rule):
@@ -36,18 +43,20 @@ class reduce_on_plateau(Rule):
     rtol: Hyper = hyper(1e-4, at_least=0, at_most=1)
     atol: Hyper = hyper(0.0, at_least=0)
     cooldown: Hyper = hyper(0, at_least=0, whole=True)
-    accumulation_size: int = whole(1)
+    accumulation_size: int = integer(1)
     min_scale: Hyper = hyper(0.0, at_least=0)
 
-    extra_args: ClassVar[tuple[str, ...]] = ("value",)
+    returns = "gradient"
+    supports_sparse = True
+    extra_args = ("value",)
 
     def shared(self) -> dict[str, ArrayLike]:
-        counts = dict.fromkeys(("plateau_count", "cooldown_count", "seen"), np.int32(0))
+        counts = dict.fromkeys(("plateau_count", "cooldinner_count", "seen"), np.int32(0))
         return {"scale": 1.0, "best_value": math.inf, "total": 0.0, **counts}
 
     def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
         total, seen = tree.total + loss_value(tree, self.name), increment(tree.seen)
-        mean, cooling = total / self.accumulation_size, tree.cooldown_count > 0
+        mean, cooling = total / self.accumulation_size, tree.cooldinner_count > 0
         improved = mean < (1 - self.rtol) * lax.stop_gradient(tree.best_value) - self.atol
         stalled = jnp.where(improved | cooling, 0, increment(tree.plateau_count))
         reduce = ~cooling & (stalled == self.patience.round().astype(stalled.dtype))
@@ -56,7 +65,7 @@ class reduce_on_plateau(Rule):
             "scale": jnp.maximum(jnp.where(reduce, self.factor, 1) * tree.scale, self.min_scale),
             "best_value": jnp.where(improved, mean, tree.best_value),
             "plateau_count": jnp.where(reduce, 0, stalled),
-            "cooldown_count": jnp.where(cooling, tree.cooldown_count - 1, rest),
+            "cooldinner_count": jnp.where(cooling, tree.cooldinner_count - 1, rest),
             "total": 0,
             "seen": 0,
         }

@@ -1,30 +1,22 @@
 """Rules that find their own step size, from the distance travelled or from the loss."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from gradtx.core.fields import choice, decay_rate, hyper
-from gradtx.core.hyper import Hyper
-from gradtx.core.labels import labelled, optional_mask
-from gradtx.core.leaf import Leaf, Slot, loss_value
-from gradtx.core.leaves import as_dtype
-from gradtx.core.link import Role
-from gradtx.core.module import static
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import as_dtype, choice, decay_rate, hyper
+from gradtx.core.module.hyper import Hyper
+from gradtx.core.plan import Plan
 from gradtx.core.rule import Rule
-from gradtx.numerics import (
-    abs_sq,
-    after,
-    norm,
-    normalize,
-    safe_divide,
-    safe_sqrt,
-    sum_of_squares,
-    total,
-)
+from gradtx.core.storage.slots import Slot
+from gradtx.core.trees.labels import optional_mask
+from gradtx.numerics import abs_sq, norm, normalize, safe_divide, safe_sqrt, sum_of_squares, total
+from gradtx.rules.plateau import loss_value
 from gradtx.rules.scaling import ASCENT_HINT
 from gradtx.tree import vdot
 
@@ -38,10 +30,14 @@ class _EstimatedAdam(Rule):
     eps: Hyper = hyper(at_least=0)
     estim_lr0: Hyper = hyper(at_least=0)
     weight_decay: Hyper = hyper(at_least=0)
-    weight_decay_mask: Any = labelled(None, optional_mask)
+    weight_decay_mask: Any = static(None, convert=optional_mask)
 
-    needs_params: ClassVar[bool] = True
-    role: ClassVar[Role] = Role.RATE
+    decays = "weight_decay"
+    needs_params = True
+    returns = "step"
+
+    def decayed_leaves(self, plan: Plan) -> frozenset[int]:
+        return plan.selected("weight_decay_mask")
 
     def slots(self) -> dict[str, Slot]:
         return {"exp_avg": Slot(), "exp_avg_sq": Slot(real=True), "grad_sum": Slot()}
@@ -67,8 +63,8 @@ class dadapt_step(_EstimatedAdam):
         grad_sum = root * leaf.grad_sum + self.b2.rate / (1 + root) * self.rate(leaf) * g
         return {
             "exp_avg": self.b1.average(leaf.exp_avg, self.rate(leaf) * g),
-            "exp_avg_sq": after(self.b2.average(leaf.exp_avg_sq, abs_sq(g)), progress),
-            "grad_sum": after(grad_sum, progress),
+            "exp_avg_sq": self.b2.average(leaf.exp_avg_sq, abs_sq(g)),
+            "grad_sum": grad_sum,
             "progress": progress,
         }
 
@@ -91,7 +87,7 @@ class prodigy_step(_EstimatedAdam):
     estim_lr_coef: Hyper = hyper(1.0, at_least=0)
     safeguard_warmup: bool = static(False)
 
-    exact_params: ClassVar[bool] = True
+    exact_params = True
 
     def slots(self) -> dict[str, Slot]:
         return super().slots() | {"params0": Slot(lambda param: param)}
@@ -135,8 +131,10 @@ class scale_by_distance_over_gradients(Rule):
     param_dtype: DTypeLike | None = static(None, convert=as_dtype)
     global_scale: Hyper = hyper(1.0, at_least=0)
 
-    needs_params: ClassVar[bool] = True
-    exact_params: ClassVar[bool] = True
+    returns = "direction"
+    decays = False
+    needs_params = True
+    exact_params = True
 
     def slots(self) -> dict[str, Slot]:
         return {
@@ -168,7 +166,9 @@ class scale_by_polyak(Rule):
     eps: Hyper = hyper(0.0, at_least=0)
     variant: str = choice("sps", "sps+")
 
-    extra_args: ClassVar[tuple[str, ...]] = ("value",)
+    returns = "gradient"
+    supports_sparse = True
+    extra_args = ("value",)
 
     def summarize(self, grads: list[Array]) -> Array:
         return vdot(grads, grads)

@@ -1,19 +1,24 @@
 """Rules without state that multiply, negate or conjugate the gradient."""
 
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.fields import hyper
-from gradtx.core.hyper import Hyper
+from gradtx.backend.optax_traits import kind_of_factor
+from gradtx.core.context import Context
+from gradtx.core.effects import as_returns
 from gradtx.core.leaf import Leaf
-from gradtx.core.link import Node, Role
-from gradtx.core.module import static
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import hyper
+from gradtx.core.module.hyper import Hyper, Schedule, hyper_fields, is_setting
+from gradtx.core.protocol import Node
 from gradtx.core.rule import Rule
-from gradtx.core.scope import Leaves, Scope
 from gradtx.core.transformation import GradientTransformation
+from gradtx.core.trees.layout import Leaves
 
 ASCENT_HINT = "For gradient ascent, put gradtx.scale(-1) first in the chain."
 
@@ -21,16 +26,17 @@ ASCENT_HINT = "For gradient ascent, put gradtx.scale(-1) first in the chain."
 class identity(GradientTransformation):
     """Passes the gradient on."""
 
-    takes_rows = True
+    supports_sparse = True
 
-    def emit(self, grads: Leaves, node: Node, scope: Scope) -> Leaves:
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
         return grads
 
 
 class set_to_zero(Rule):
     """Outputs zeros. Later links still act on them; to hold a leaf still, use `freeze`."""
 
-    role: ClassVar[Role] = Role.ZERO
+    returns = "gradient"
+    zeroes = supports_sparse = True
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return jnp.zeros_like(g)
@@ -48,12 +54,18 @@ class conjugate(Rule):
     0j
     """
 
+    returns = "gradient"
+    supports_sparse = True
+
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return g.conj()
 
 
 class negate(Rule):
     """−g. Unlike `scale(-1)`, it has no number that a meta-gradient could move."""
+
+    returns = "gradient"
+    supports_sparse = True
 
     @property
     def flips_sign(self) -> bool | None:
@@ -66,26 +78,53 @@ class negate(Rule):
 class descend(negate):
     """−g, for a recipe whose direction already has the length of a step."""
 
-    role: ClassVar[Role] = Role.RATE
+    returns = "step"
 
 
-class scale(Rule):
-    """step_size·g."""
+class _Factor(Rule):
+    """A multiplication, which may be a learning rate or may undo a loss scale."""
+
+    _: KW_ONLY
+    returns: str | None = static(None, convert=as_returns)
+    _kind: str = dataclasses.field(default="factor", repr=False, metadata=static().metadata)
+    """What its sign says. It stays when a traced value takes the place of a known one."""
+
+    supports_sparse = preserves_zero = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        settings = jax.tree.leaves(hyper_fields(self), is_setting)
+        values = [x for s in settings for x in (isinstance(s, Schedule) and s.levels()) or [s]]
+        if not any(isinstance(x, jax.core.Tracer) for x in values):
+            vars(self)["_kind"] = kind_of_factor(values)
+
+    @property
+    def stages(self) -> Sequence[str | None]:
+        return [self.returns or self._kind]
+
+    @property
+    def flips_sign(self) -> bool | None:
+        return None if self.returns is None else self.returns == "step"
+
+
+class scale(_Factor):
+    """step_size·g.
+
+    A negative constant other than −1 makes a step, as a learning rate does, and so does any factor
+    that may be negative after a direction such as `scale_by_adam()`. A positive constant leaves a
+    gradient a gradient. `returns` declares it for the other cases, as for a `Rule`.
+    """
 
     step_size: Hyper = hyper()
-
-    role: ClassVar[Role] = Role.SCALE
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return self.step_size * g
 
 
-class scale_by_schedule(Rule):
-    """step_size_fn(n)·g, where n is the number of updates made so far."""
+class scale_by_schedule(_Factor):
+    """step_size_fn(n)·g, where n is the number of updates made so far. See `scale` for `returns`."""
 
     step_size_fn: Hyper = hyper()
-
-    role: ClassVar[Role] = Role.SCALE
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return self.step_size_fn * g
@@ -96,7 +135,8 @@ class ScaleByLearningRate(Rule):
     _: KW_ONLY
     flip_sign: bool = static(True)
 
-    role: ClassVar[Role] = Role.RATE
+    supports_sparse = True
+    returns = "step"
 
     @property
     def flips_sign(self) -> bool | None:
@@ -119,6 +159,9 @@ class scale_by_inverse_time(Rule):
     """g/(1 + (t − 1)·lr_decay)."""
 
     lr_decay: Hyper = hyper(at_least=0)
+
+    returns = "gradient"
+    supports_sparse = True
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return g / (1 + (leaf.time - 1) * self.lr_decay)

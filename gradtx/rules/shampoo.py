@@ -2,37 +2,38 @@
 
 import math
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.core.fields import decay_rate, hyper, whole
-from gradtx.core.hyper import Hyper
-from gradtx.core.labels import labelled
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.matrices import as_matrix_axes
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import decay_rate, hyper, integer
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
+from gradtx.core.storage.slots import Slot
 from gradtx.linalg import (
     adjoint,
     exact_matmul,
     identity_like,
-    in_turn,
-    inverse_fourth_root,
+    inverse_fourth_roots,
     refined_eigenvectors,
 )
 from gradtx.numerics import abs_sq, computed_if, normalize
+from gradtx.rules.matrices import as_matrix_axes
 
 
 class _Kronecker(Rule):
     """Keeps GGᵀ and GᵀG for each block of a matrix, and a costly function of each."""
 
     _: KW_ONLY
-    update_every: int = whole(10)
-    block_size: int = whole(512)
-    weight_dimension_numbers: Any = labelled(None, as_matrix_axes)
+    update_every: int = integer(10)
+    block_size: int = integer(512)
+    weight_dimension_numbers: Any = static(None, convert=as_matrix_axes)
 
-    costly: ClassVar[bool] = True
+    returns = "direction"
+    costly = True
 
     def blocks(self, x: Array) -> Array:
         """x as a stack of equal blocks. Zeros pad it, and affect nothing."""
@@ -104,8 +105,8 @@ class scale_by_shampoo(_Kronecker):
         left, right = map(self.updated, (leaf.left, leaf.right), _grams(blocks))
 
         def roots() -> list[Array]:
-            ridge = self.eps, self.relative_eps
-            return in_turn(lambda x: inverse_fourth_root(self.debiased(x), *ridge), [left, right])
+            sides = [self.debiased(left), self.debiased(right)]
+            return inverse_fourth_roots(sides, self.eps, self.relative_eps)
 
         # Roots from before the first gradient that was not 0 would be far too large.
         unset = jnp.trace(leaf.left, axis1=-2, axis2=-1).sum() == 0
@@ -160,7 +161,7 @@ class scale_by_soap(_Kronecker):
         sides = list(map(self.b2.average, (leaf.left, leaf.right), _grams(blocks)))
 
         def refined() -> list[Array]:
-            return in_turn(lambda x, q: refined_eigenvectors(x, q, self.relative_eps), sides, bases)
+            return refined_eigenvectors(sides, bases, self.relative_eps)
 
         new_bases = lax.cond(leaf.step % self.update_every == 0, refined, lambda: bases)
         names = "left", "right", "left_basis", "right_basis"

@@ -1,25 +1,26 @@
 """Rules that keep only the gradient's sign. That of a complex number is its phase."""
 
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.core.fields import choice, decay_rate, hyper
-from gradtx.core.hyper import Hyper
-from gradtx.core.leaf import Leaf, Slot
-from gradtx.core.leaves import as_dtype
-from gradtx.core.link import Role
-from gradtx.core.module import static
+from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import as_dtype, choice, decay_rate, hyper
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
+from gradtx.core.storage.slots import Slot
 from gradtx.numerics import limit, sign
 from gradtx.rules.scaling import ASCENT_HINT
 
 
 class scale_by_sign(Rule):
     """sign(g) (Bernstein et al., 2018)."""
+
+    returns = "direction"
+    supports_sparse = True
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return sign(g)
@@ -38,6 +39,9 @@ class scale_by_lion(Rule):
     _: KW_ONLY
     mode: str = choice("hard", "smooth", "refined")
     smooth_beta: Hyper = hyper(1.0, at_least=0)
+
+    returns = "direction"
+    supports_sparse = True
 
     def slots(self) -> dict[str, Slot]:
         return {"mu": Slot(dtype=self.mu_dtype)}
@@ -69,7 +73,8 @@ class scale_by_rprop(Rule):
     _: KW_ONLY
     delayed: bool = static(True)
 
-    role: ClassVar[Role] = Role.RATE
+    supports_sparse = True
+    returns = "step"
 
     @property
     def flips_sign(self) -> bool | None:

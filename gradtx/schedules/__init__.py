@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gradtx.core.hyper import Schedule
+from gradtx.core.module.hyper import Schedule
 from gradtx.optax_names import explain_absent_names
 from gradtx.schedules.basic import (
     constant_schedule,

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gradtx.core.fields import number
-from gradtx.core.hyper import Hyper, Schedule
-from gradtx.core.module import static
+from gradtx.core.module.base import static
+from gradtx.core.module.fields import number
+from gradtx.core.module.hyper import Hyper, Schedule
 from gradtx.numerics import safe_divide, safe_power
 
 

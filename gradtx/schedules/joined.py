@@ -10,10 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradtx.core.fields import as_number, choice, number
-from gradtx.core.functions import has_functions
-from gradtx.core.hyper import Hyper, Schedule, as_schedule
-from gradtx.core.module import data, static
+from gradtx.core.module.base import FieldError, data, static
+from gradtx.core.module.fields import as_number, choice, number
+from gradtx.core.module.hyper import Hyper, Schedule, as_schedule, has_functions
 from gradtx.numerics import safe_sqrt
 from gradtx.schedules.basic import cosine, exponential_decay, line
 
@@ -92,6 +91,17 @@ class warmup_cosine_decay_schedule(warmup_constant_schedule):
     decay_steps: Hyper = number(at_least=0)
     end_value: Hyper = number(0.0)
     exponent: Hyper = number(1.0, at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        warmup, total = self.warmup_steps, self.decay_steps
+        is_known = not any(isinstance(x, jax.core.Tracer) for x in (warmup, total))
+        if is_known and np.any((total <= warmup) & (warmup > 0)):
+            raise FieldError(
+                self.name,
+                "decay_steps",
+                f"must be above warmup_steps, which it includes. Got {total} and {warmup}.",
+            )
 
     def after_warmup(self, step: Array) -> ArrayLike:
         length = jnp.maximum(self.decay_steps - self.warmup_steps, 0)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradtx.core.fields import Range, as_number, choice, number
-from gradtx.core.hyper import Hyper, Schedule
-from gradtx.core.module import data
+from gradtx.core.module.base import data
+from gradtx.core.module.fields import Range, as_number, choice, number
+from gradtx.core.module.hyper import Hyper, Schedule
 from gradtx.schedules.basic import cosine, line
 
 _POSITIVE = Range(at_least=math.ulp(0))

@@ -4,13 +4,13 @@ from typing import Any
 
 import jax
 
-from gradtx.core.constants import hide_constants, show_constants
-from gradtx.core.layout import Layout
-from gradtx.core.scope import Scope
+from gradtx.core.driver import first_context
+from gradtx.core.effects import Answer, Effect, effect_on
 from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.trees.leaves import hide_constants, show_constants
 from gradtx.summaries.storage import bytes_by_leaf, size_in_bytes
 from gradtx.summaries.table import Row, Summary
-from gradtx.summaries.treatment import Answer, Treatment, treatments
+from gradtx.summaries.treatment import is_decay_on, labels_of, rules_of
 from gradtx.tree import PyTree
 
 _AS_BOOL = {Answer.NO: False, Answer.UNKNOWN: None, Answer.YES: True}
@@ -41,17 +41,15 @@ def summary(tx: Any, params: PyTree) -> Summary:
 
 def _rows(tx: GradientTransformation, params: PyTree) -> list[Row]:
     state = tx.init(params)
-    layout = Layout(params.fast if tx._is_paired(params) else params)
-    treated = treatments(tx, Scope.of_params(tx.name, layout))
-    sizes, rows = bytes_by_leaf(state, layout), []
+    plan = first_context(tx, params.fast if tx.paired_with(params) else params).plan
+    layout, rows = plan.layout, []
+    sizes, trained = bytes_by_leaf(state, layout), layout.floats
     for i, leaf in enumerate(layout.leaves):
         if isinstance(leaf, jax.Array):
-            rules, labels, moves, decays = treated.get(i, Treatment(moves=Answer.NO))
-            frozen = None if moves is Answer.UNKNOWN else moves is Answer.NO
-            path = "/".join(layout.paths[i])
-            name = path or "params"
-            rows.append(
-                Row(name, (path,), leaf.size, sizes[i], rules, labels, _AS_BOOL[decays], frozen)
-            )
+            effect = effect_on(plan, i, is_decay_on) if i in trained else Effect(moves=Answer.NO)
+            frozen = None if effect.moves is Answer.UNKNOWN else effect.moves is Answer.NO
+            path, route = "/".join(layout.paths[i]), (rules_of(plan, i), labels_of(plan, i))
+            decays = _AS_BOOL[effect.decays]
+            rows.append(Row(path or "params", (path,), leaf.size, sizes[i], *route, decays, frozen))
     rest = size_in_bytes(state) - sum(row.state_bytes for row in rows)
     return [*rows, Row("(no leaf)", (), 0, rest)]

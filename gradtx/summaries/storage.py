@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from gradtx.core.layout import Layout
 from gradtx.core.state import State
+from gradtx.core.trees.layout import Layout
 from gradtx.tree import PyTree
 
 

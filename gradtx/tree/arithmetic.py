@@ -1,36 +1,74 @@
-"""Leafwise arithmetic on pytrees. A leaf that is `None` in the first tree stays `None`."""
+"""Leafwise arithmetic on pytrees. A leaf that is `None` in the first tree stays `None`.
+
+A sparse gradient stands for its dense array. Sums and multiples of sparse gradients stay sparse.
+"""
 
 import builtins
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental.sparse import BCOO
 from jax.typing import ArrayLike, DTypeLike
 
 from gradtx.numerics import abs_sq, total_weight, widen
 from gradtx.tree.reductions import global_norm
+from gradtx.tree.sparse import Entries, SparseRows, concatenated, is_sparse, map_values, merged
 from gradtx.tree.types import PyTree, flatten
 
 
-def _map(function: Callable[..., Any], *trees: PyTree) -> PyTree:
-    def apply(*leaves: Any) -> Any:
-        return None if leaves[0] is None else function(*leaves)
+def _map(function: Callable[..., Any], *trees: PyTree, sparse: bool = False) -> PyTree:
+    """Unless `function` takes `sparse` leaves, it gets them as dense arrays."""
 
-    return jax.tree.map(apply, *trees, is_leaf=lambda x: x is None)
+    def apply(*leaves: Any) -> Any:
+        if leaves[0] is None:
+            return None
+        return function(*(leaves if sparse else _dense(*leaves)))
+
+    return jax.tree.map(apply, *trees, is_leaf=lambda x: x is None or is_sparse(x))
+
+
+def _dense(*leaves: Any) -> Sequence[Any]:
+    """Leaves of one shape as arrays. A sparse one may take its shape from the others."""
+    if not any(map(is_sparse, leaves)):
+        return leaves
+    shape = next((x.shape for x in leaves if getattr(x, "shape", None)), None)
+    return [Entries.dense(*merged(x, shape)) if is_sparse(x) else x for x in leaves]
+
+
+def _leaves(tree: PyTree) -> list[Any]:
+    return jax.tree.leaves(_map(lambda x: x, tree))
+
+
+def _map_linear(function: Callable[[Any], Any], tree: PyTree) -> PyTree:
+    return _map(
+        lambda x: map_values(function, x) if is_sparse(x) else function(x), tree, sparse=True
+    )
+
+
+def _plus(x: Any, y: Any) -> Any:
+    if isinstance(x, SparseRows) and isinstance(y, SparseRows):
+        return concatenated(x, y)
+    return x + y if type(x) is type(y) is BCOO else operator.add(*_dense(x, y))
 
 
 def add(tree_x: PyTree, tree_y: PyTree, *other_trees: PyTree) -> PyTree:
     """x + y + …"""
-    return _map(lambda first, *others: builtins.sum(others, first), tree_x, tree_y, *other_trees)
+    trees = tree_x, tree_y, *other_trees
+    return _map(lambda *leaves: functools.reduce(_plus, leaves), *trees, sparse=True)
 
 
 def sub(tree_x: PyTree, tree_y: PyTree) -> PyTree:
     """x − y."""
-    return _map(operator.sub, tree_x, tree_y)
+
+    def minus(x: Any, y: Any) -> Any:
+        return _plus(x, _map_linear(operator.neg, y)) if is_sparse(x) or is_sparse(y) else x - y
+
+    return _map(minus, tree_x, tree_y, sparse=True)
 
 
 def mul(tree_x: PyTree, tree_y: PyTree) -> PyTree:
@@ -45,22 +83,22 @@ def div(tree_x: PyTree, tree_y: PyTree) -> PyTree:
 
 def scale(scalar: ArrayLike, tree: PyTree) -> PyTree:
     """scalar·x."""
-    return _map(lambda x: scalar * x, tree)
+    return _map_linear(lambda x: scalar * x, tree)
 
 
 def add_scale(tree_x: PyTree, scalar: ArrayLike, tree_y: PyTree) -> PyTree:
     """x + scalar·y."""
-    return _map(lambda x, y: x + scalar * y, tree_x, tree_y)
+    return _map(lambda x, y: _plus(x, scale(scalar, y)), tree_x, tree_y, sparse=True)
 
 
 def conj(tree: PyTree) -> PyTree:
     """The complex conjugate."""
-    return _map(jnp.conj, tree)
+    return _map_linear(jnp.conj, tree)
 
 
 def real(tree: PyTree) -> PyTree:
     """The real part."""
-    return _map(jnp.real, tree)
+    return _map_linear(jnp.real, tree)
 
 
 def clip(tree: PyTree, min_value: Any = None, max_value: Any = None) -> PyTree:
@@ -75,7 +113,7 @@ def where(condition: ArrayLike, tree_x: PyTree, tree_y: PyTree) -> PyTree:
 
 def cast(tree: PyTree, dtype: DTypeLike | None) -> PyTree:
     """Each leaf in `dtype`, if that is not `None`."""
-    return tree if dtype is None else _map(lambda x: jnp.asarray(x).astype(dtype), tree)
+    return tree if dtype is None else _map_linear(lambda x: jnp.asarray(x).astype(dtype), tree)
 
 
 def cast_like(tree: PyTree, other_tree: PyTree) -> PyTree:
@@ -100,7 +138,7 @@ def ones_like(tree: PyTree, dtype: DTypeLike | None = None) -> PyTree:
 
 def split_key_like(rng_key: Array, target_tree: PyTree) -> PyTree:
     """A PRNG key for each leaf."""
-    leaves, treedef = flatten(target_tree)
+    leaves, treedef = flatten(target_tree, is_sparse)
     return treedef.unflatten(jax.random.split(rng_key, len(leaves)))
 
 
@@ -119,12 +157,12 @@ def random_like(
 
 def size(tree: PyTree) -> int:
     """The number of elements."""
-    return builtins.sum(map(jnp.size, jax.tree.leaves(tree)))
+    return builtins.sum(map(jnp.size, _leaves(tree)))
 
 
 def sum(tree: PyTree, associative_reduction: bool = False) -> Array:
     """The sum of all elements. That of floats has at least 32 bits."""
-    leaves = map(jnp.asarray, jax.tree.leaves(tree))
+    leaves = [merged(x)[1] if is_sparse(x) else jnp.asarray(x) for x in flatten(tree, is_sparse)[0]]
     sums = [(widen(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x).sum() for x in leaves]
     if associative_reduction:
         return jnp.asarray(jax.tree.reduce_associative(operator.add, sums, identity=0))
@@ -142,7 +180,7 @@ def min(tree: PyTree) -> Array:
 
 
 def _extreme(pick: Callable[[Any], Array], tree: PyTree, empty: float) -> Array:
-    return pick(jnp.array([pick(x) for x in jax.tree.leaves(tree) if jnp.size(x)] or [empty]))
+    return pick(jnp.array([pick(x) for x in _leaves(tree) if jnp.size(x)] or [empty]))
 
 
 def norm(tree: PyTree, ord: Any = None, squared: bool = False) -> Array:

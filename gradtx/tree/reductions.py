@@ -10,21 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from gradtx.numerics import (
-    abs_sq,
-    cast,
-    computed_if,
-    reread,
-    safe_divide,
-    safe_sqrt,
-    straight_through,
-    widen,
-    widest_real_dtype,
-    working_dtype,
-)
-from gradtx.numerics.batches import batched
-from gradtx.numerics.reductions import local_contract, sum_of_squares, unstored
-from gradtx.numerics.shards import (
+from gradtx.backend.cpu import is_large, not_materialized, reread
+from gradtx.backend.shards import (
     Axes,
     Span,
     add_shards,
@@ -34,9 +21,22 @@ from gradtx.numerics.shards import (
     varying,
     varying_along,
 )
-from gradtx.numerics.staging import is_large
-from gradtx.tree.sparse import Entries, densified, is_sparse
+from gradtx.numerics import (
+    abs_sq,
+    cast,
+    computed_if,
+    safe_divide,
+    safe_sqrt,
+    straight_through,
+    widen,
+    widest_real_dtype,
+    working_dtype,
+)
+from gradtx.numerics.reductions import local_contract, sum_of_squares
+from gradtx.tree.sparse import densified, is_sparse, merged
 from gradtx.tree.types import PyTree
+
+_BATCH = 8
 
 
 class ScaledNorm(NamedTuple):
@@ -58,7 +58,7 @@ def vdot(tree_x: PyTree, tree_y: PyTree) -> Array:
 
 def scaled_norm(tree: PyTree) -> ScaledNorm:
     """The Euclidean norm of all leaves together, safe from overflow and underflow."""
-    leaves = _float_leaves(tree, _nonzeros)
+    leaves = _float_leaves(tree, lambda sparse: merged(sparse)[1])
     return _scaled_norm(leaves, tuple(spanned_axes(leaves)))
 
 
@@ -87,15 +87,6 @@ def add_leaves(terms: Sequence[Array], axes: Sequence[Axes]) -> Array:
         for kind in dict.fromkeys(axes)
     }
     return _add_up([add_shards(_add_up(parts), kind) for kind, parts in kinds.items()])
-
-
-def _nonzeros(sparse: Any) -> Array:
-    if sparse.shape is None:
-        raise ValueError(
-            "Outside update, a SparseRows needs its shape, which tells padding from rows. "
-            "Write SparseRows(rows, values, table.shape)."
-        )
-    return Entries.merged(sparse)[1]
 
 
 def _float_leaves(tree: PyTree, read_sparse: Callable[[Any], Array]) -> list[Array]:
@@ -131,7 +122,9 @@ def _batches(leaves: list[Array], axes: Sequence[Axes]) -> list[list[int]]:
         # On Auto axes, leaves of one type may be sharded differently.
         alone = is_large(leaf) or kind.sharding.mesh.auto_axes
         groups.setdefault(i if alone else (kind, axes[i]), []).append(i)
-    return [batch for group in groups.values() for batch in batched(group)]
+    return [
+        group[n : n + _BATCH] for group in groups.values() for n in range(0, len(group), _BATCH)
+    ]
 
 
 @jax.jit
@@ -144,7 +137,7 @@ def _batch_vdot(xs: list[Array], ys: list[Array]) -> Array:
 def _complex_squares(x: Array) -> Array:
     # A contraction would store the real and the imaginary parts.
     x = reread(x)
-    with unstored([x]), spanning(Span()):
+    with not_materialized([x]), spanning(Span()):
         return sum_of_squares(x)
 
 
@@ -188,6 +181,7 @@ def _safe_scale(squares: Array, leaves: list[Array]) -> Array:
     return jnp.where(too_large, one / big, jnp.where(too_small, one * big, one))
 
 
+@jax.jit(static_argnums=1, inline=True)
 def _squares_on_one_device(leaves: list[Array], axes: Sequence[Axes]) -> tuple[Array, Array]:
     squares = _vdot(leaves, leaves, axes)
     scale = _safe_scale(squares, leaves)
@@ -199,6 +193,7 @@ def _squares_on_one_device(leaves: list[Array], axes: Sequence[Axes]) -> tuple[A
     return computed_if(scale != 1, recount, squares), scale
 
 
+@jax.jit(static_argnums=1, inline=True)
 def _squares_across_devices(leaves: list[Array], axes: Sequence[Axes]) -> tuple[Array, Array]:
     """A loop that seldom counts twice. A second count of its own would add exchanges."""
 

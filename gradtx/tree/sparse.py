@@ -1,6 +1,7 @@
 """Gradients and updates that name the few rows of a table which they touch."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,14 +10,35 @@ import numpy as np
 from jax import Array
 from jax.experimental.sparse import BCOO, BCSR
 
+from gradtx.backend.indices import sealed, unsealed
+from gradtx.backend.shards import explicit_spec
 from gradtx.numerics import cast, gathered, sharded_like, widen
-from gradtx.numerics.shards import explicit_spec
 
 
-@jax.tree_util.register_dataclass
+class _Rows:
+    """The field `SparseRows.rows`, which reads as integers but is stored closed to arithmetic."""
+
+    def __get__(self, sparse: Any, owner: Any) -> Any:
+        if sparse is None:
+            raise AttributeError("rows has no default.")
+        return unsealed(vars(sparse)["rows"])
+
+    def __set__(self, sparse: Any, rows: Any) -> None:
+        if isinstance(rows, Array | np.ndarray | np.generic | list | tuple | range | int):
+            rows = jnp.asarray(rows)
+            rows = (
+                sealed(rows) if jnp.issubdtype(rows.dtype, jnp.integer) or not rows.size else rows
+            )
+        vars(sparse)["rows"] = rows
+
+
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True)
 class SparseRows:
     """An array that is 0 outside some rows. The values of a repeated row add up.
+
+    Use `gradtx.tree` for arithmetic on it. `jax.tree.map` would compute with the row numbers too,
+    which is an error.
 
     Attributes:
         rows: Integers of any shape, as in `table[rows]`. Those past the end are padding.
@@ -27,9 +49,9 @@ class SparseRows:
     Array([2., 0., 5., 0.], dtype=float32)
     """
 
-    rows: Any
+    rows: Any = _Rows()
     values: Any
-    shape: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
+    shape: tuple[int, ...] | None = None
 
     def todense(self) -> Array:
         """The whole array."""
@@ -39,10 +61,23 @@ class SparseRows:
         # Other libraries apply an update as `param + update`.
         return added(jnp.asarray(table), self)
 
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        leaves = [(jax.tree_util.GetAttrKey(name), vars(self)[name]) for name in ("rows", "values")]
+        return leaves, self.shape
+
+    @classmethod
+    def tree_unflatten(cls, shape: Any, leaves: Any) -> Self:
+        sparse = object.__new__(cls)
+        vars(sparse).update(zip(("rows", "values"), leaves, strict=True), shape=shape)
+        return sparse
+
+
+SPARSE_TYPES = SparseRows, BCOO, BCSR
+
 
 def is_sparse(x: Any) -> bool:
     """Whether x is a sparse array, which has pytree leaves of its own but stands for one."""
-    return isinstance(x, SparseRows | BCOO | BCSR)
+    return isinstance(x, SPARSE_TYPES)
 
 
 class Entries(NamedTuple):
@@ -93,6 +128,35 @@ class Entries(NamedTuple):
 
     def _at(self, table: Array) -> Any:
         return table.at[tuple(self.indices.T)]
+
+
+def merged(sparse: Any, shape: tuple[int, ...] | None = None) -> tuple[Entries, Array]:
+    """`Entries.merged`, for a sparse array that has no parameter beside it."""
+    if sparse.shape is None and shape is None:
+        raise ValueError(
+            "Outside update, a SparseRows needs its shape, which tells padding from rows. "
+            "Write SparseRows(rows, values, table.shape)."
+        )
+    return Entries.merged(sparse, shape)
+
+
+def map_values(function: Callable[[Array], Array], sparse: Any) -> Any:
+    """A linear function of a sparse array."""
+    if isinstance(sparse, SparseRows):
+        return dataclasses.replace(sparse, values=function(jnp.asarray(sparse.values)))
+    return jax.tree.map(lambda x: function(x) if x is sparse.data else x, sparse)
+
+
+def concatenated(a: SparseRows, b: SparseRows) -> SparseRows:
+    """a + b, as a list of the rows of both."""
+    if None not in (a.shape, b.shape) and a.shape != b.shape:
+        raise ValueError(f"Cannot add rows of tables of the shapes {a.shape} and {b.shape}.")
+    rows = [x.rows.ravel() for x in (a, b)]
+    values = [
+        jnp.asarray(x.values).reshape(x.rows.size, *jnp.shape(x.values)[x.rows.ndim :])
+        for x in (a, b)
+    ]
+    return SparseRows(jnp.concatenate(rows), jnp.concatenate(values), a.shape or b.shape)
 
 
 def added(table: Array, sparse: Any) -> Array:

@@ -9,10 +9,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from gradtx.core.context import Context
 from gradtx.core.leaf import Leaf
-from gradtx.core.link import Node
+from gradtx.core.plan import Plan
+from gradtx.core.protocol import Node
 from gradtx.core.rule import Rule
-from gradtx.core.scope import Leaves, Scope
+from gradtx.core.trees.layout import Leaves
 
 
 @jax.tree_util.register_static
@@ -22,6 +24,9 @@ class _Seed:
 
     value: int | tuple[int, ...]
     impl: str | None = None
+
+    def __repr__(self) -> str:
+        return "<hidden>"  # Whoever knows the key can subtract the noise.
 
 
 def seed() -> Any:
@@ -39,7 +44,7 @@ def _as_seed(key: Any) -> Any:
         with jax.ensure_compile_time_eval():
             return _Seed(tuple(jax.random.key_data(key).tolist()), str(jax.random.key_impl(key)))
     if not jnp.issubdtype(dtype, jnp.integer) or np.ndim(key) > 1:
-        raise ValueError(f"must be an int or one PRNG key, got {key!r}.")
+        raise ValueError(f"must be an int or one PRNG key, got {dtype} of shape {np.shape(key)}.")
     return _Seed(tuple(key.tolist()) if np.ndim(key) else int(key))
 
 
@@ -54,7 +59,10 @@ def _as_key(held: Any) -> Array:
 
 
 class RandomRule(Rule):
-    """A rule with a `seed()` field. `leaf.own_key` is new at each step."""
+    """A rule with a `seed()` field. `leaf.own_key` holds a raw key that is new at each step."""
+
+    returns = "gradient"
+    supports_sparse = preserves_zero = False
 
     @property
     def first_key(self) -> Array:
@@ -71,20 +79,26 @@ class RandomRule(Rule):
         return {"rng_key": jax.random.key_data(self.first_key)}
 
     def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
-        return {"rng_key": jax.random.key_data(jax.random.split(self._typed(tree.rng_key))[0])}
+        return {"rng_key": jax.random.key_data(jax.random.split(self.typed(tree.rng_key))[0])}
 
-    @property
-    def takes_rows(self) -> bool:
-        return False
-
-    def advance(self, grads: Leaves, node: Node, scope: Scope) -> Node:
-        # Each shard would draw the same numbers.
-        scope.refuse_shards(self.name, grads)
-        return super().advance(grads, node, scope)
-
-    def _typed(self, raw: Array) -> Array:
+    def typed(self, raw: Array) -> Array:
         return jax.random.wrap_key_data(raw, impl=jax.random.key_impl(self.first_key))
 
-    def _deal(self, grads: Leaves, node: Node) -> dict[int, dict[str, Any]]:
-        keys = self.split(self._typed(node.own["rng_key"]), len(grads))
-        return {i: {"own_key": key} for i, key in zip(sorted(grads), keys, strict=True)}
+    def first_handed(self, grads: Leaves, node: Node, ctx: Context) -> dict[int, dict[str, Any]]:
+        if ctx.shards:
+            # Each shard would draw the same numbers.
+            ctx.shards.refuse(ctx.plan, grads)
+        keys = self.split(self.typed(self._apart(node.state["rng_key"], ctx.plan)), len(grads))
+        raw = jax.random.key_data(keys)
+        return {i: {"own_key": key} for i, key in zip(sorted(grads), raw, strict=True)}
+
+    def _apart(self, raw: Array, plan: Plan) -> Array:
+        """A key that differs from those of earlier rules with the same seed, as in two groups."""
+        plans = list(plan.ancestors()[0].walk())
+        others = [p.tx for p in plans[: plans.index(plan)] if isinstance(p.tx, RandomRule)]
+        if not others:
+            return raw
+        seed, *earlier = (jax.random.key_data(tx.first_key) for tx in (self, *others))
+        twins = sum(jnp.array_equal(seed, x).astype(jnp.uint32) for x in earlier)
+        folded = jax.random.fold_in(self.typed(raw), np.uint32(2**32 - 1) - twins)
+        return jnp.where(twins == 0, raw, jax.random.key_data(folded))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradtx.core.layout import Layout
+from gradtx.core.trees.layout import Layout
 
 Pattern = str | re.Pattern[str]
 
@@ -17,7 +17,12 @@ Pattern = str | re.Pattern[str]
 class Labels:
     """A hashable description of which label each leaf has."""
 
-    def resolve(self, layout: Layout, members: Iterable[int], what: str) -> dict[int, Hashable]:
+    @property
+    def has_function(self) -> bool:
+        """Whether it calls a user's function, whose answer no cache may keep."""
+        return any(isinstance(x, Labels) and x.has_function for x in vars(self).values())
+
+    def resolve(self, layout: Layout, positions: Iterable[int], what: str) -> dict[int, Hashable]:
         raise NotImplementedError
 
 
@@ -26,8 +31,8 @@ class _TreeLabels(Labels):
     treedef: Any
     leaves: tuple[Hashable, ...]
 
-    def resolve(self, layout: Layout, members: Iterable[int], what: str) -> dict[int, Hashable]:
-        return layout.spread(Layout(self.treedef.unflatten(self.leaves)), members, what)
+    def resolve(self, layout: Layout, positions: Iterable[int], what: str) -> dict[int, Hashable]:
+        return layout.spread(Layout(self.treedef.unflatten(self.leaves)), positions, what)
 
     def __repr__(self) -> str:
         return repr(self.treedef.unflatten(self.leaves))
@@ -37,17 +42,29 @@ class _TreeLabels(Labels):
 class _FunctionLabels(Labels):
     function: Callable[[Any], Any]
 
-    def resolve(self, layout: Layout, members: Iterable[int], what: str) -> dict[int, Hashable]:
+    has_function = True
+
+    def resolve(self, layout: Layout, positions: Iterable[int], what: str) -> dict[int, Hashable]:
         with jax.ensure_compile_time_eval():
             tree = self.function(layout.tree)
         try:
             labels = _from_tree(tree)
         except ValueError as error:
             raise ValueError(f"{what} {error}") from None
-        return labels.resolve(layout, members, what)
+        return labels.resolve(layout, positions, what)
 
     def __repr__(self) -> str:
         return repr(self.function)
+
+
+@dataclasses.dataclass(frozen=True)
+class ResolvedLabels(Labels):
+    """What a function has answered for one tree, by position."""
+
+    items: tuple[tuple[int, Hashable], ...]
+
+    def resolve(self, layout: Layout, positions: Iterable[int], what: str) -> dict[int, Hashable]:
+        return dict(self.items)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,18 +72,18 @@ class _PathLabels(Labels):
     patterns: tuple[tuple[Pattern, Hashable], ...]
     default: Hashable
 
-    def resolve(self, layout: Layout, members: Iterable[int], what: str) -> dict[int, Hashable]:
+    def resolve(self, layout: Layout, positions: Iterable[int], what: str) -> dict[int, Hashable]:
         paths = ["/".join(path) for path in layout.paths]
         labels: dict[int, Hashable] = {}
         for pattern, label in self.patterns:
-            matched = {i: label for i, path in enumerate(paths) if _matches(pattern, path)}
+            matched = dict.fromkeys(_matching(pattern, paths), label)
             if paths and not matched:
                 raise ValueError(
                     f"{what} has the pattern {pattern!r}, which matches no leaf. "
                     f"Paths look like {paths[:3]}."
                 )
             labels = matched | labels
-        resolved = {i: labels.get(i, self.default) for i in members}
+        resolved = {i: labels.get(i, self.default) for i in positions}
         for i, label in resolved.items():
             if label is None:
                 raise ValueError(f"{what} has no pattern for {layout.describe(i)}, and no default.")
@@ -80,8 +97,9 @@ def by_path(patterns: Mapping[Pattern, Hashable], default: Hashable = None) -> L
     """Labels or masks leaves by their paths, which look like `encoder/layers/0/bias`.
 
     A string is a glob that matches any run of whole path components, so `"bias"` takes every bias
-    and `"encoder"` everything below it. A compiled regular expression is searched for in the path.
-    The first pattern that matches wins; one that matches no leaf is an error.
+    and `"encoder"` everything below it. Brackets stand for themselves if a path has them, and
+    else for a set of characters. A compiled regular expression is searched for in the path. The
+    first pattern that matches wins; one that matches no leaf is an error.
 
     >>> decayed = gradtx.by_path({"bias": False, "norm*": False}, default=True)
     >>> tx = gradtx.adamw(1e-3, mask=decayed)
@@ -103,15 +121,9 @@ def as_labels(labels: Any) -> Labels:
 def as_mask(mask: Any) -> Labels:
     """Like `as_labels`, but bare patterns, one or several, select the leaves that they match."""
     patterns = mask if isinstance(mask, list | tuple | set | frozenset) else [mask]
-    if patterns and all(isinstance(pattern, str | re.Pattern) for pattern in patterns):
-        return by_path(dict.fromkeys(patterns, True), default=False)
+    if all(isinstance(pattern, str | re.Pattern) for pattern in patterns):
+        return by_path(dict.fromkeys(sorted(patterns, key=str), True), default=False)
     return as_labels(mask)
-
-
-def labelled(default: Any, convert: Callable[[Any], Labels | None]) -> Any:
-    """Declares a rule's field that holds `Labels`. Its maths sees the leaf's own label."""
-    metadata = {"static": True, "convert": convert, "labels": True}
-    return dataclasses.field(default=default, metadata=metadata)
 
 
 def optional_mask(mask: Any) -> Labels | None:
@@ -133,7 +145,12 @@ def _as_label(leaf: Any) -> Hashable:
     return leaf.item()
 
 
-def _matches(pattern: Pattern, path: str) -> bool:
+def _matching(pattern: Pattern, paths: list[str]) -> list[int]:
     if isinstance(pattern, re.Pattern):
-        return pattern.search(path) is not None
-    return fnmatch.fnmatchcase(f"/{path}/", f"*/{pattern.removeprefix('*/').strip('/')}/*")
+        return [i for i, path in enumerate(paths) if pattern.search(path)]
+    glob = f"*/{pattern.removeprefix('*/').strip('/')}/*"
+    literal, as_sets = (
+        [i for i, path in enumerate(paths) if fnmatch.fnmatchcase(f"/{path}/", reading)]
+        for reading in (glob.replace("[", "[[]"), glob)
+    )
+    return literal or as_sets

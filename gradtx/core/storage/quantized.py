@@ -1,11 +1,12 @@
 """Slots in 8 or 16 bits: an integer code for each element, and a scale for each block.
 
 An element is ±scale·(code/largest code)⁴. That is fine near the block's largest element, and still
-spans the range of a squared gradient.
+spans the range of a squared gradient. A block with an outlier, beside which other elements would
+vanish, takes the 16th power instead, and says so by a negative scale.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,17 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from gradtx.backend.cpu import fused_reduce
+from gradtx.backend.shards import device_count, explicit_spec, resharded, sharded_like
+from gradtx.core.trees.layout import CODES
 from gradtx.numerics import cast, gathered, refuse_derivatives, safe_divide, working_dtype
-from gradtx.numerics.shards import device_count, explicit_spec, resharded, sharded_like
 from gradtx.tree.sparse import Entries
 
 Quantized = dict[str, Array]
-CODES, SCALES = "block_codes", "block_scales"
+SCALES = "block_scales"
 SMALLEST_LEAF = 4096
 
 _BLOCK_SIZE, _LARGEST_BLOCK = 64, 512
 # Below this code, rounding a divisor down would make a step up to four times too long.
 _LEAST_DIVISOR = 3
+_FINE_CODE = 6
+"""A block keeps the 4th power while all its nonzero elements reach this code."""
 _NO_DERIVATIVE = (
     "quantize_state cannot be differentiated through its state, since rounding has no useful "
     "derivative. Differentiate the optimizer without it, or use evolution strategies."
@@ -64,7 +69,17 @@ def decoded(stored: Quantized) -> Array:
     """The values that codes and scales stand for."""
     codes, scales = _aligned(jnp.asarray(stored[CODES]), jnp.asarray(stored[SCALES]))
     share = codes.astype(scales.dtype) * (1 / np.iinfo(codes.dtype).max)
-    return sharded_like(share * abs(share) * share**2 * _spread(scales, codes), stored[CODES])
+    scale = _spread(scales, codes)
+    size = _power(share, scale < 0) * abs(scale)
+    return sharded_like(jnp.where(codes < 0, -size, size), stored[CODES])
+
+
+def _power(share: Array, steep: Array) -> Array:
+    return jnp.where(steep, (share**4) ** 4, share**4)
+
+
+def _fourth_root(x: Array) -> Array:
+    return jnp.sqrt(jnp.sqrt(x))
 
 
 def encoded(
@@ -78,17 +93,23 @@ def encoded(
     """
     x = refuse_derivatives(cast(x, like[SCALES].dtype), _NO_DERIVATIVE)
     x, scales = _aligned(sharded_like(x, like[CODES]), like[SCALES])
-    old, scales = scales, _largest(x, scales.shape)
-    threshold = 0.5 if step is None else _dither(x, step)
+    top = np.iinfo(like[CODES].dtype).max
+    largest, smallest = _extremes(x, scales.shape)
+    old, threshold = scales, 0.5 if step is None else _dither(x, step)
     if changed is not None:
-        scales = jnp.where((scales <= old) & (16 * scales > old), old, 2 * scales)
+        stays = (largest <= abs(old)) & (16 * largest > abs(old))
+        largest = jnp.where(stays, abs(old), 2 * largest)
         threshold = jnp.where(changed, threshold, 0.5)
-    largest = np.iinfo(like[CODES].dtype).max
-    power = safe_divide(abs(x), _spread(scales, x)) * float(largest) ** 4
-    below = jnp.floor(jnp.sqrt(jnp.sqrt(power)))
-    up = power > below**4 + threshold * ((below + 1) ** 4 - below**4)
-    least = (x != 0).astype(x.dtype) * jnp.where(keep_nonzero, _LEAST_DIVISOR, 0)
-    size = jnp.clip(below + up.astype(x.dtype), least, largest)
+    scales = jnp.where(smallest < (_FINE_CODE / top) ** 4 * largest, -largest, largest)
+    inverse = _spread(safe_divide(1, scales), x)
+    ratio, steep = abs(x) * abs(inverse), inverse < 0
+    below = jnp.floor(top * _fourth_root(jnp.where(steep, _fourth_root(ratio), ratio)))
+    low, high = (_power(code * (1 / top), steep) for code in (below, below + 1))
+    up = ratio > low + threshold * (high - low)
+    # float32 could not hold the 16th power of a smaller share.
+    floor = jnp.where(steep, max(_LEAST_DIVISOR, top // 128), _LEAST_DIVISOR)
+    least = ((x != 0) & keep_nonzero).astype(x.dtype) * floor.astype(x.dtype)
+    size = jnp.clip(below + up.astype(x.dtype), least, top)
     codes = jnp.where(x < 0, -size, size).astype(like[CODES].dtype)
     return _in_mapping_of(
         like, sharded_like(codes, like[CODES]), sharded_like(scales, like[SCALES])
@@ -125,14 +146,12 @@ def _spread(scales: Array, x: Array) -> Array:
     return _reshaped(each, x.shape, explicit_spec(x))
 
 
-def _largest(x: Array, counts: tuple[int, ...]) -> Array:
-    # XLA fuses a reduction with two results, so this one stores no float32 copy of x.
-    blocks, zero = _in_blocks(x, counts), np.zeros((), x.dtype)
-
-    def both(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        return jnp.maximum(a[0], b[0]), jnp.maximum(a[1], b[1])
-
-    return jnp.maximum(*lax.reduce((blocks, -blocks), (zero, zero), both, range(1, blocks.ndim, 2)))
+def _extremes(x: Array, counts: tuple[int, ...]) -> Sequence[Array]:
+    """Each block's largest size, and its smallest that is not 0."""
+    sizes = abs(_in_blocks(x, counts))
+    nonzero = jnp.where(sizes == 0, jnp.inf, sizes)
+    within = range(1, sizes.ndim, 2)
+    return fused_reduce((sizes, 0, jnp.maximum), (nonzero, np.inf, jnp.minimum), axes=within)
 
 
 def _dither(x: Array, step: Array) -> Array:
@@ -159,8 +178,8 @@ def put_rows(stored: Quantized, entries: Entries, values: Array, **rounding: Any
     return _in_mapping_of(stored, *(groups[k].put(stored[k], new[k]) for k in (CODES, SCALES)))
 
 
-def _bands(stored: Quantized, entries: Entries) -> tuple[Quantized, dict[str, Entries], Array]:
-    """The bands of blocks that hold some rows, where they lie, and each row's place among them."""
+def _bands(stored: Quantized, entries: Entries) -> tuple[Quantized, dict[str, Entries], Any]:
+    """The bands of blocks that hold some rows, where they lie, and each entry's place among them."""
     rows, count = entries.indices[:, 0], len(stored[SCALES])
     height = len(stored[CODES]) // count
     touched = jnp.unique(rows // height, size=min(len(rows), count + 1), fill_value=count)
@@ -170,4 +189,4 @@ def _bands(stored: Quantized, entries: Entries) -> tuple[Quantized, dict[str, En
         SCALES: Entries(touched[:, None], stored[SCALES].shape),
     }
     place = jnp.searchsorted(touched, rows // height) * height + rows % height
-    return {k: groups[k].take(stored[k]) for k in stored}, groups, place
+    return {k: groups[k].take(stored[k]) for k in stored}, groups, (place, *entries.indices.T[1:])

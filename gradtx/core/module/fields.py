@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from gradtx.core.hyper import Hyper, as_schedule, map_settings
-from gradtx.core.labels import Labels
-from gradtx.core.module import Module, static
+from gradtx.core.module.base import static
+from gradtx.core.module.hyper import Hyper, as_schedule, map_settings
+from gradtx.core.trees.labels import Labels
 
 
 def as_number(x: Any) -> Any:
@@ -108,7 +109,7 @@ def number(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def whole(default: Any = dataclasses.MISSING, at_least: int = 1) -> Any:
+def integer(default: Any = dataclasses.MISSING, at_least: int = 1) -> Any:
     """Declares a count that shapes the program or the state, and so is no pytree leaf."""
 
     def convert(x: Any) -> int:
@@ -130,7 +131,8 @@ def choice(*options: str, required: bool = False) -> Any:
     return static(dataclasses.MISSING if required else options[0], convert=convert)
 
 
-def hyper_fields(module: Module, kind: str = "hyper") -> dict[str, Hyper]:
-    """The hyperparameters that a module holds, or its fields of the kind "decay" or "labels"."""
-    names = [field.name for field in dataclasses.fields(module) if kind in field.metadata]
-    return {name: value for name in names if (value := getattr(module, name)) is not None}
+def as_dtype(dtype: DTypeLike | None) -> np.dtype | None:
+    """Converts the argument of a field that holds an optional floating-point type."""
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.inexact):
+        raise ValueError(f"must be a floating-point type, got {dtype!r}.")
+    return None if dtype is None else np.dtype(jax.dtypes.canonicalize_dtype(dtype))

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from gradtx.core.labels import Labels, as_labels
-from gradtx.core.layout import Layout, Path
+from gradtx.core.trees.labels import Labels, as_labels
+from gradtx.core.trees.layout import Layout, Path
 from gradtx.numerics import gathered
 
 _TABLE = re.compile(r"embed|^w[tp]e$", re.IGNORECASE)
@@ -64,11 +64,11 @@ class MatrixAxes(Labels):
     guess: str = "any"
     """Without `given`: "any", "named" (more than two axes need a weight's name) or "plain"."""
 
-    def resolve(self, layout: Layout, members: Iterable[int], what: str) -> dict[int, Hashable]:
-        members = list(members)
-        given = self.given and self.given.resolve(layout, members, what)
+    def resolve(self, layout: Layout, positions: Iterable[int], what: str) -> dict[int, Hashable]:
+        positions = list(positions)
+        given = self.given and self.given.resolve(layout, positions, what)
         labels: dict[int, Hashable] = {}
-        for i in members:
+        for i in positions:
             shape = np.shape(layout.leaves[i])
             axes: Any = given[i] if given else self._guessed(layout.paths[i], shape)
             labels[i] = axes = len(shape) > 1 and 0 not in shape and axes

@@ -87,7 +87,8 @@ def gathered(x: Array) -> Array:
 
 def sharded_like(x: Array, other: Any) -> Array:
     """x split along the Explicit mesh axes that another array of its shape is."""
-    return resharded(x, explicit_spec(other), other) if x.shape == other.shape else x
+    is_split = any(jax.typeof(x).sharding.spec) or any(jax.typeof(other).sharding.spec)
+    return resharded(x, explicit_spec(other), other) if is_split and x.shape == other.shape else x
 
 
 def spread_like(x: Array, other: Array) -> Array:

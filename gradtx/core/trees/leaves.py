@@ -1,5 +1,6 @@
-"""Single leaves: which ones train, whether a gradient fits, and new state for them."""
+"""Single leaves: which ones train, whether a gradient fits, and which can pass through `jit`."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -9,6 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from gradtx.numerics import working_dtype
+from gradtx.tree import PyTree, flatten
+
+_TRACEABLE = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, float, int, complex)
 
 
 def is_float(x: Any) -> bool:
@@ -38,14 +42,7 @@ def storage_dtype(working: np.dtype, requested: DTypeLike | None) -> np.dtype:
     return np.dtype(requested)
 
 
-def as_dtype(dtype: DTypeLike | None) -> np.dtype | None:
-    """Converts the argument of a field that holds an optional floating-point type."""
-    if dtype is not None and not jnp.issubdtype(dtype, jnp.inexact):
-        raise ValueError(f"must be a floating-point type, got {dtype!r}.")
-    return None if dtype is None else np.dtype(jax.dtypes.canonicalize_dtype(dtype))
-
-
-def misfit(change: Any, param: Any, per_example: bool = False) -> str | None:
+def mismatch(change: Any, param: Any, per_example: bool = False) -> str | None:
     """Why a gradient or an update cannot be applied to a parameter, which may be unknown."""
     if not isinstance(change, jax.Array) and not is_float0(change):
         return f"is a {type(change).__name__}, not an array."
@@ -63,3 +60,44 @@ def misfit(change: Any, param: Any, per_example: bool = False) -> str | None:
     if is_float0(change) and is_float(param):
         return f"is float0, as for an integer, but the parameter is {kind}."
     return None
+
+
+@jax.tree_util.register_static
+class Constant:
+    """A function, string or flag inside a tree's structure. Without a hash, it has its identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self._key = type(value), value if isinstance(value, Hashable) else id(value)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self._key == other._key
+
+
+def hide_constants(tree: PyTree) -> PyTree:
+    """Moves each leaf that is not a number or an array into the tree's structure, for `jit`."""
+    leaves = jax.tree.leaves(tree)
+    # Judging each type once is much faster than judging each leaf.
+    kinds = set(map(type, leaves))
+    fixed = {k for k in kinds if not issubclass(k, _TRACEABLE) or issubclass(k, bool | str)}
+    may_be_refs = fixed or any(issubclass(k, jax.core.Tracer) for k in kinds)
+    if may_be_refs and any(isinstance(x, jax.Ref) for x in leaves):
+        raise TypeError(
+            "gradtx takes arrays, but a leaf is a jax.Ref. Pass its value, as in "
+            "jax.tree.map(lambda ref: ref[...], params), and write the new params back."
+        )
+    return jax.tree.map(lambda x: Constant(x) if type(x) in fixed else x, tree) if fixed else tree
+
+
+def show_constants(tree: PyTree) -> PyTree:
+    """The inverse of `hide_constants`. Numbers become arrays even if no `jit` came between."""
+    leaves, treedef = flatten(tree, lambda x: isinstance(x, Constant))
+    for i, x in enumerate(leaves):
+        if isinstance(x, Constant):
+            leaves[i] = x.value
+        elif not isinstance(x, jax.Array) and not is_float0(x):
+            leaves[i] = jnp.asarray(x)
+    return treedef.unflatten(leaves)

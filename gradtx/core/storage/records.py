@@ -1,6 +1,5 @@
 """The forms in which one array may be stored. Each says what it is, so any of them can be read."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,22 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core import quantized
-from gradtx.core.quantized import is_quantized
+from gradtx.backend.shards import explicit_spec, resharded
+from gradtx.core.storage import quantized
+from gradtx.core.storage.quantized import is_quantized
+from gradtx.core.trees.layout import PADDED, is_one_array
 from gradtx.numerics import cast
-from gradtx.numerics.shards import explicit_spec, resharded
 from gradtx.tree import PyTree
-
-_PADDED = re.compile(r"padded_from_([\dx]+)")
 
 
 def is_padded(x: Any) -> bool:
-    return isinstance(x, Mapping) and len(x) == 1 and bool(_PADDED.fullmatch(str(*x)))
-
-
-def is_record(x: Any) -> bool:
-    """Whether x is a dict that stands for one array."""
-    return is_padded(x) or is_quantized(x)
+    return isinstance(x, Mapping) and len(x) == 1 and str(*x).startswith(PADDED)
 
 
 def padded(x: Array, shape: tuple[int, ...]) -> Any:
@@ -31,7 +24,7 @@ def padded(x: Array, shape: tuple[int, ...]) -> Any:
     if x.shape == shape:
         return x
     widths = [(0, new - old) for new, old in zip(shape, x.shape, strict=True)]
-    return {"padded_from_" + "x".join(map(str, x.shape)): jnp.pad(_whole_along(x, shape), widths)}
+    return {PADDED + "x".join(map(str, x.shape)): jnp.pad(_gathered_along(x, shape), widths)}
 
 
 def unpadded(tree: PyTree) -> PyTree:
@@ -39,13 +32,13 @@ def unpadded(tree: PyTree) -> PyTree:
         if not is_padded(x):
             return x
         ((key, array),) = x.items()
-        shape = tuple(map(int, key.removeprefix("padded_from_").split("x")))
-        return _whole_along(jnp.asarray(array), shape)[tuple(map(slice, shape))]
+        shape = tuple(map(int, key.removeprefix(PADDED).split("x")))
+        return _gathered_along(jnp.asarray(array), shape)[tuple(map(slice, shape))]
 
     return jax.tree.map(cut, tree, is_leaf=is_padded)
 
 
-def _whole_along(x: Array, shape: tuple[int, ...]) -> Array:
+def _gathered_along(x: Array, shape: tuple[int, ...]) -> Array:
     """x, gathered along the axes on which its shape is not this one."""
     sides = zip(explicit_spec(x), x.shape, shape, strict=True)
     return resharded(x, [entry if old == new else None for entry, old, new in sides])
@@ -53,8 +46,7 @@ def _whole_along(x: Array, shape: tuple[int, ...]) -> Array:
 
 def plain(tree: PyTree) -> PyTree:
     """The tree with an array in the place of each record."""
-
-    return jax.tree.map(lambda x: _read(x) if is_record(x) else x, tree, is_leaf=is_record)
+    return jax.tree.map(lambda x: _read(x) if is_one_array(x) else x, tree, is_leaf=is_one_array)
 
 
 @jax.jit

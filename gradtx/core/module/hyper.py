@@ -9,7 +9,7 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from gradtx.core.module import Module, data
+from gradtx.core.module.base import Module, data
 from gradtx.numerics import total_weight
 
 Hyper = Any
@@ -82,6 +82,17 @@ class Decay(Module):
 def is_setting(node: Any) -> bool:
     """Whether a node of a hyperparameter's tree is one value, though it has leaves of its own."""
     return isinstance(node, Schedule | Decay | Partial)
+
+
+def hyper_fields(module: Module) -> dict[str, Hyper]:
+    """The hyperparameters that a module holds."""
+    return {k: value for k in module._hyper_fields if (value := vars(module)[k]) is not None}
+
+
+def has_functions(value: Any) -> bool:
+    """Whether a plain function stands in the place of a schedule, anywhere in a pytree."""
+    nodes = jax.tree.leaves(value, lambda x: isinstance(x, FunctionSchedule))
+    return any(isinstance(x, FunctionSchedule) for x in nodes)
 
 
 def map_settings(function: Callable[[Any], Any], value: Hyper) -> Hyper:

@@ -12,17 +12,22 @@ from typing import Any
 
 import jax
 
-from gradtx.core.leaves import is_float
-from gradtx.core.storage import is_record
+from gradtx.core.trees.leaves import is_float
 from gradtx.tree import PyTree
-from gradtx.tree.sparse import is_sparse
+from gradtx.tree.sparse import SPARSE_TYPES
 
 Path = tuple[str, ...]
+Leaves = dict[int, Any]
+"""Arrays by their position in a layout. A leaf that takes no part in the step is absent."""
+
+CODES, PADDED = "block_codes", "padded_from_"
 
 
-def stands_for_an_array(x: Any) -> bool:
-    """Whether x is a sparse gradient or a stored record, with pytree leaves of its own."""
-    return is_sparse(x) or is_record(x)
+def is_one_array(x: Any) -> bool:
+    """Whether a node stands for one array: a sparse one, or a quantized or padded slot."""
+    if isinstance(x, Mapping):
+        return CODES in x or (len(x) == 1 and str(*x).startswith(PADDED))
+    return isinstance(x, SPARSE_TYPES)
 
 
 class Layout:
@@ -30,7 +35,7 @@ class Layout:
 
     treedef: Any
 
-    def __init__(self, tree: PyTree, is_leaf: Callable[[Any], bool] = stands_for_an_array) -> None:
+    def __init__(self, tree: PyTree, is_leaf: Callable[[Any], bool] = is_one_array) -> None:
         self.tree = tree
         self._is_leaf = lambda x: x is None or is_leaf(x)
         self.leaves, self.treedef = jax.tree.flatten(tree, self._is_leaf)
@@ -46,6 +51,12 @@ class Layout:
     def paths(self) -> list[Path]:
         """Each leaf's path, as strings."""
         return [tuple(jax.tree_util.keystr((k,), simple=True) for k in key) for key in self._keys]
+
+    @cached_property
+    def order(self) -> list[int]:
+        """The positions sorted by path, which is the same whatever containers the tree has."""
+        keys = [[(len(k) * k.isdigit(), k) for k in path] for path in self.paths]
+        return sorted(range(len(keys)), key=keys.__getitem__)
 
     @property
     def floats(self) -> dict[int, jax.Array]:
@@ -87,8 +98,8 @@ class Layout:
             if i not in found and self.leaves[i] is not None and absent.isdisjoint(_prefixes(path))
         ]
 
-    def spread(self, prefix: "Layout", members: Iterable[int], what: str) -> dict[int, Any]:
-        """Gives each member the leaf of a prefix tree that stands over it."""
+    def spread(self, prefix: "Layout", positions: Iterable[int], what: str) -> dict[int, Any]:
+        """Gives each of these positions the leaf of a prefix tree that stands over it."""
         known = {start for path in self.paths for start in _prefixes(path)}
         absent = {path for path, leaf in zip(self.paths, self.leaves, strict=True) if leaf is None}
         values = {}
@@ -99,7 +110,7 @@ class Layout:
                 raise ValueError(f"{what} names {prefix.describe(j)}, which does not exist.")
             values[path] = leaf
         spread = {}
-        for i in members:
+        for i in positions:
             above = [start for start in _prefixes(self.paths[i]) if start in values]
             if not above:
                 raise ValueError(f"{what} has no value for {self.describe(i)}.")
@@ -115,6 +126,11 @@ class View:
 
     def __getitem__(self, index: int) -> Any:
         return self._layout.leaves[self._positions[index]] if index in self._positions else None
+
+    def present(self) -> Leaves:
+        """The leaves that are not `None`."""
+        leaves = self._layout.leaves
+        return {i: leaves[j] for i, j in self._positions.items() if leaves[j] is not None}
 
     def replace(self, values: Mapping[int, Any]) -> PyTree:
         """The tree in its own containers, with some leaves changed."""

@@ -1,0 +1,134 @@
+"""What a transformation may know about the call that it is part of."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradtx.core.module.hyper import Decay, Hyper, as_decay, is_setting, map_settings, value_at
+from gradtx.core.plan import Plan
+from gradtx.core.shards import Shards
+from gradtx.core.storage.vectors import PerLeaf
+from gradtx.core.trees.layout import CODES, Layout, Leaves, View
+from gradtx.numerics import increment
+from gradtx.tree.sparse import Entries
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """The arrays of one call that are neither gradients nor state. The plan has what is static."""
+
+    plan: Plan
+    params: Leaves | None
+    count: Array
+    """How many updates came before this one."""
+    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    inputs: Leaves = dataclasses.field(default_factory=dict)
+    """The gradients as `update` was given them."""
+    final: bool = False
+    """Whether the updates being formed are the result, and not input to a later link's state."""
+    leaf_steps: PerLeaf | None = None
+    """Step numbers that differ from leaf to leaf."""
+    shards: Shards | None = None
+    sparse: Mapping[int, Entries] = dataclasses.field(default_factory=dict)
+    """For each sparse gradient, the places in its leaf that its values belong to."""
+    stacked: Mapping[int, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
+    """For each array that holds two leaves along its first axis, what maps a rule over them."""
+    bits: int | None = None
+    """How many bits rules store each element of a large slot in, if fewer than its type has."""
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def child(self, position: int = 0) -> Self:
+        """The context of one of the transformation's children."""
+        inner = dataclasses.replace(self, plan=self.plan.children[position])
+        return self.plan.tx.inner_context(self, inner)
+
+    def select(self, leaves: Leaves) -> Leaves:
+        """Those that the transformation works on."""
+        return {i: leaf for i, leaf in leaves.items() if i in self.plan.leaves}
+
+    def require_params(self) -> Leaves:
+        if self.params is None:
+            user = self.plan.tx.name
+            raise self.plan.error(f"{user} needs the params. Call update(grads, state, params).")
+        return self.select(self.params)
+
+    # The state
+
+    def stored(self, tree: Any) -> View:
+        """A params-shaped tree from the state, by position."""
+        return self.plan.layout.view(tree, f"{self.plan.name}: the state")
+
+    def check_stored(self, stored: Any, gradient: Any, i: int) -> Any:
+        """A leaf's array from the state, if it has the shape that the gradient calls for."""
+        shape = getattr(stored[CODES] if isinstance(stored, Mapping) else stored, "shape", None)
+        if shape == gradient.shape:
+            return stored
+        problem = f"needs a state of shape {gradient.shape}, but its state has shape {shape}."
+        if stored is None:
+            problem = (
+                "has a gradient but no state. At init it was absent, frozen, masked or not a "
+                "float. To start its state afresh, use gradtx.convert_state."
+            )
+        raise self.plan.error(f"{self.plan.layout.describe(i)} {problem}")
+
+    # Hyperparameters
+
+    def steps(self, positions: Iterable[int]) -> Leaves:
+        """The number t of this step for each of these leaves, from 1."""
+        if self.leaf_steps is None:
+            return dict.fromkeys(positions, increment(self.count))
+        return self.leaf_steps.each
+
+    def per_leaf(self, value: Hyper, what: str, leaves: Leaves) -> dict[int, Any]:
+        """A hyperparameter's current value for each of `leaves`."""
+        plan, value = self.plan, value_at(value, self.count)
+        if isinstance(value, Array | Decay):
+            values: dict[int, Any] = dict.fromkeys(leaves, value)
+        elif callable(value) and type(value) is not type(plan.layout.tree):
+            raise plan.error(
+                f"{what} is a callable pytree, but no tree like the params. If it is a schedule, "
+                "pass jax.tree_util.Partial(type(schedule).__call__, schedule)."
+            )
+        else:
+            values = plan.layout.spread(Layout(value, is_setting), leaves, f"{plan.name}: {what}")
+        for i, setting in values.items():
+            shape = getattr(setting.rate if isinstance(setting, Decay) else setting, "shape", ())
+            if not shape:
+                continue
+            wanted = self.sparse.get(i, leaves[i]).shape
+            sides = zip(reversed(shape), reversed(wanted), strict=False)
+            if len(shape) > len(wanted) or any(size not in (1, side) for size, side in sides):
+                raise plan.error(
+                    f"{what} has shape {shape}, which does not fit {plan.layout.describe(i)} of "
+                    f"shape {wanted}. To try several values at once, use jax.vmap."
+                )
+            if i in self.sparse:
+                full = functools.partial(jnp.broadcast_to, shape=wanted)
+                values[i] = jax.tree.map(self.sparse[i].take, jax.tree.map(full, setting))
+        return values
+
+    def decays(self, value: Hyper, what: str, leaves: Leaves) -> dict[int, Decay]:
+        """Like `per_leaf`, with bias corrections that are computed once and not once a leaf."""
+        decays = self.per_leaf(map_settings(as_decay, value_at(value, self.count)), what, leaves)
+        if self.leaf_steps is not None:
+            return self.leaf_steps.at_steps(decays)
+        distinct = {id(decay): decay for decay in decays.values()}
+        shared = {key: decay.at_step(increment(self.count)) for key, decay in distinct.items()}
+        return {i: shared[id(decay)] for i, decay in decays.items()}
+
+    def scalar(self, value: Hyper, what: str, is_decay: bool = False) -> Any:
+        """The current value of a hyperparameter that holds for the whole tree."""
+        value = value_at(value, self.count)
+        value = map_settings(as_decay, value) if is_decay else value
+        if getattr(value.rate if isinstance(value, Decay) else value, "shape", None) != ():
+            raise self.plan.error(
+                f"{what} holds for the whole tree, so it must be a single number."
+            )
+        return value.at_step(increment(self.count)) if is_decay else value

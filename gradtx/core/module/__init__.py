@@ -1,0 +1,1 @@
+"""Pytree classes, their fields and their hyperparameters."""

@@ -1,0 +1,222 @@
+"""What every transformation declares about itself, and the methods that the driver calls.
+
+A step has two phases. `update_state` computes the new state from the gradients, and
+`compute_updates` computes the updates from the gradients and the *new* state. Since no update reads
+an old buffer, the state can be overwritten where it lies, and a transformation that may skip a step
+needs a conditional around the first phase only.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import jax
+from jax import Array
+
+from gradtx.core.module.base import Module
+from gradtx.core.module.hyper import Hyper, as_decay, hyper_fields, map_settings, value_at
+from gradtx.core.trees.layout import Layout, Leaves
+from gradtx.core.trees.leaves import is_float
+
+if TYPE_CHECKING:
+    from gradtx.core.context import Context
+    from gradtx.core.effects import Effect
+    from gradtx.core.plan import Plan
+
+CLASSES: dict[str, type[Transformation]] = {}
+"""Every class of transformation, by the names that its entry in a state may have."""
+
+
+class Node(NamedTuple):
+    """One transformation's state during a call, with those of its children."""
+
+    state: Any
+    children: tuple[Node, ...] = ()
+    aux: Any = None
+    """What `update_state` hands to `compute_updates` besides the state. It is never stored."""
+
+
+class Transformation(Module):
+    """A transformation, as the driver and the combinators see it."""
+
+    # Traits. A subclass sets them as attributes, properties or static fields. None is undeclared.
+
+    returns: ClassVar[Any] = "gradient"
+    """`"step"` if it applies a learning rate, `"direction"` if it is an optimizer's direction that
+    awaits one, and `"gradient"` if it only adjusts its input."""
+    supports_sparse: ClassVar[Any] = False
+    """Whether it works on just the rows that a sparse gradient names."""
+    decays: ClassVar[Any] = False
+    """The name of the hyperparameter by which it pulls the params towards zero, or `False`."""
+    preserves_zero: ClassVar[Any] = True
+    """Whether its output is zero for as long as its input has been, apart from `decays`."""
+    extra_args: ClassVar[Any] = ()
+    """The keyword arguments of `update` that it needs."""
+    exact_params: ClassVar[bool] = False
+    """Whether it subtracts params from each other, and so must see their master weights."""
+    per_example: ClassVar[bool] = False
+    """Whether its gradients have a first axis of examples, which its output lacks."""
+    takes_steps: ClassVar[bool] = False
+    """Whether it takes its input for the step that the params are about to make."""
+    stateful: ClassVar[Any] = False
+    """Whether it has an entry of its own in the state. `None` if only `init_state` can tell."""
+    couples_leaves: ClassVar[Any] = False
+    """Whether one leaf's gradient can affect another's update."""
+    reshapes_state: ClassVar[Any] = False
+    """Whether it may store arrays for a leaf that do not have its shape."""
+    state_axes: ClassVar[Any] = ()
+    """Mesh axes to split the state along, here and inside."""
+    sequential: ClassVar[bool] = False
+    """Whether each child's input is the output of the one before."""
+    skips_steps: ClassVar[Any] = False
+    """Whether its children are updated on some calls only, or restarted."""
+    freezes: ClassVar[bool] = False
+    """Whether it holds the leaves that it acts on still."""
+    zeroes: ClassVar[Any] = False
+    """Whether its output is always zero."""
+    conditional: ClassVar[bool] = False
+    """Whether its input passes by its child, unless its `aux` is true."""
+    bypasses: ClassVar[bool] = False
+    """Whether the leaves that it acts on pass by its child."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        CLASSES[cls._class_name] = CLASSES[cls.__name__] = cls
+
+    @property
+    def updates_state(self) -> bool:
+        """Whether `update_state` has anything to do, apart from the children's."""
+        return self.stateful is not False or self.couples_leaves
+
+    @property
+    def stages(self) -> Sequence[str | None]:
+        """`returns`, for each link that it stands for. See `effects.Effect.after`."""
+        return [self.returns]
+
+    @property
+    def flips_sign(self) -> bool | None:
+        """Whether the output points against the input, as a step does. `None` if it is unknown."""
+        own = None if self.returns is None else self.returns == "step"
+        inside = {child.flips_sign for child in self.children} or {own}
+        return inside.pop() if len(inside) == 1 else None
+
+    def accepts(self, keyword: str, extra: Mapping[str, Any]) -> bool:
+        """Whether it reads this one of the keyword arguments of `update`."""
+        return keyword in self.extra_args
+
+    # Structure
+
+    @cached_property
+    def children(self) -> list[Transformation]:
+        """The transformations directly inside this one."""
+        fields = [vars(self)[name] for name in self._leaf_fields]
+        items = [x for field in fields for x in (field if type(field) is tuple else [field])]
+        return [x for x in items if isinstance(x, Transformation)]
+
+    def with_children(self, children: Sequence[Transformation]) -> Self:
+        new = iter(children)
+
+        def replaced(x: Any) -> Any:
+            if type(x) is tuple:
+                return tuple(map(replaced, x))
+            return next(new) if isinstance(x, Transformation) else x
+
+        return self._with(**{name: replaced(vars(self)[name]) for name in self._leaf_fields})
+
+    def child_names(self) -> Sequence[str | None]:
+        """The key under which each child's state is nested, if it is."""
+        return [None] * len(self.children)
+
+    def walk(self) -> Iterator[Transformation]:
+        """This transformation and all inside it."""
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    # Planning
+
+    def route(self, plan: Plan) -> list[frozenset[int]]:
+        """The leaves that it sends to each child."""
+        return [plan.leaves] * len(self.children)
+
+    def inner_layout(self, plan: Plan) -> Layout:
+        """The tree that its children see."""
+        return plan.layout
+
+    def acts_on(self, plan: Plan) -> frozenset[int]:
+        """The leaves to which its own traits apply."""
+        return plan.leaves
+
+    def decayed_leaves(self, plan: Plan) -> frozenset[int]:
+        return self.acts_on(plan)
+
+    def dense_leaves(self, plan: Plan) -> frozenset[int]:
+        """The leaves whose sparse gradients it needs in full."""
+        return frozenset() if self.supports_sparse else plan.leaves
+
+    def moving_children(self, plan: Plan) -> list[Plan]:
+        """The children whose output moves the params, so that a freeze in them holds outside."""
+        return plan.children
+
+    def combine_effects(self, given: Effect, inner: list[Effect]) -> Effect:
+        """What is known of a leaf's update, from its input and its children's outputs."""
+        return inner[-1] if inner else given
+
+    # Hyperparameters and storage
+
+    def prepared(self, fixed: bool) -> Transformation:
+        """The transformation as it enters `jit`, where Python floats become float32.
+
+        With `fixed`, Python numbers are constants, and what they turn off may drop out.
+        """
+
+        def on_host(x: Any) -> Any:
+            # The result is kept, so it must hold nothing that was computed inside a trace.
+            return x if isinstance(x, jax.Array) else as_decay(x)
+
+        decays = {k: x for k, x in hyper_fields(self).items() if k in self._decay_fields}
+        children = [child.prepared(fixed) for child in self.children]
+        return self.with_children(children)._with(**map_settings(on_host, decays))
+
+    def current_value(self, field: str, state: Any, count: Array) -> Hyper:
+        """The value of a hyperparameter that the next update starts from."""
+        return value_at(getattr(self, field), count)
+
+    def inner_count(self, state: Any, count: Array) -> Array:
+        """The count that schedules read here and inside, when it is `count` outside."""
+        return count
+
+    def map_slots(self, function: Callable[[Array], Any], state: Any, plan: Plan) -> Any:
+        """Its entry, with `function` applied to the arrays that grow with the params."""
+        shapes = {getattr(leaf, "shape", ()) for leaf in plan.layout.leaves} - {()}
+
+        def is_slot(x: Array) -> bool:
+            return is_float(x) and (self.reshapes_state or x.shape in shapes)
+
+        return jax.tree.map(lambda x: function(x) if is_slot(x) else x, state)
+
+    # The step
+
+    def inner_context(self, ctx: Context, inner: Context) -> Context:
+        """`inner`, a child's context, with whatever this transformation changes in it."""
+        return inner
+
+    def init_state(self, ctx: Context) -> Any:
+        """Its own entry in a new state."""
+        return None
+
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        """The state after this step."""
+        return node
+
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        """The updates, given the node that `update_state` returned."""
+        raise NotImplementedError
+
+
+def init_node(tx: Transformation, ctx: Context) -> Node:
+    """The state of a transformation and its children before any step."""
+    state = tx.init_state(ctx)
+    return Node(state, tuple(init_node(x, ctx.child(n)) for n, x in enumerate(tx.children)))

@@ -1,0 +1,1 @@
+"""How the state is stored: slots, master weights, quantization and sharding."""

@@ -1,0 +1,1 @@
+"""Trees by leaf position and by path, with their labels and masks."""

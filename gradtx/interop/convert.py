@@ -1,0 +1,80 @@
+"""Bringing a state into the form that an optimizer stores it in."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradtx.core.driver import first_context
+from gradtx.core.state import State, as_state, pack, unpack
+from gradtx.core.storage.records import plain, stored_like
+from gradtx.core.transformation import GradientTransformation
+from gradtx.core.trees.layout import Layout, is_one_array
+from gradtx.core.trees.leaves import hide_constants, show_constants
+from gradtx.interop.ordering import sorted_by_path
+from gradtx.tree import PyTree
+
+# Explicit axes need a jit, or a mesh that is set.
+_stored_like = jax.jit(stored_like)
+
+
+def convert_state(tx: GradientTransformation, state: State, params: PyTree) -> State:
+    """A state with the form and the sharding that `tx.init(params)` has, and the values of `state`.
+
+    That may have been saved on another mesh, by an earlier release, or with or without
+    `quantize_state` and `shard_state`. A leaf that had no slots or no master weights gets new ones.
+
+    >>> params, tx = jnp.ones((64, 64)), gradtx.adam(1e-3)
+    >>> small = gradtx.convert_state(gradtx.quantize_state(tx), tx.init(params), params)
+    >>> small["scale_by_adam"]["mu"]["block_codes"].dtype
+    dtype('int8')
+    """
+    state, start = as_state(state, "convert_state"), tx.init(params)
+    arrays = show_constants(hide_constants(params.fast if tx.paired_with(params) else params))
+    plan = first_context(tx, arrays).plan
+    old, new = (plan.entries(unpack(plan, x.links)) for x in (plain(state), start))
+    masters = {}
+    for name, tree in start.unrounded.items() if plan.layout.leaves else ():
+        saved = plan.layout.view(plain(state.unrounded.get(name)), "convert_state: the state")
+        view = plan.layout.view(tree, "")
+        masters[name] = view.replace({i: saved[i] for i in view.present()})
+    state = State(state.count, pack(sorted_by_path(old, new)), masters or start.unrounded)
+
+    fresh = Layout(start)
+    given = fresh.view(state, "convert_state: the state")
+    shapes = Layout(jax.eval_shape(plain, start)).leaves
+    converted = {}
+    for i, x in given.present().items():
+        has, needs = jnp.shape(x), getattr(shapes[i], "shape", None)
+        # A number for a complex leaf becomes one for each part, in `split_real_and_imaginary`.
+        if has != needs and (has, needs) != ((), (2,)):
+            where = fresh.describe(i).replace("params", "state", 1)
+            raise ValueError(
+                f"convert_state: {where} has shape {has}, but {tx.name} needs {needs}."
+            )
+        converted[i] = placed_like(x if has == needs else np.full(2, x), fresh.leaves[i])
+    return fresh.replace(converted)
+
+
+def placed_like(x: Any, like: PyTree) -> PyTree:
+    """x in a buffer of its own, with the form, types and sharding of a stored array or record."""
+    if is_one_array(like):
+        # By way of a replica, since x may lie on another mesh.
+        model = jax.tree.leaves(like)[0]
+        replica = jax.NamedSharding(model.sharding.mesh, jax.P()) if _is_on_mesh(model) else None
+        x = _stored_like(jax.device_put(x, replica), like)
+        return jax.tree.map(placed_like, x, like)
+    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        raw = jax.random.key_data(x) if getattr(x, "dtype", None) == like.dtype else x
+        raw = placed_like(raw, jax.random.key_data(like))
+        return jax.random.wrap_key_data(raw, impl=jax.random.key_impl(like))
+    if not like.committed:
+        # Tying this array to a device would keep the user's `jit` from moving it.
+        return jnp.asarray(np.array(x, like.dtype))
+    copy = jnp.array if isinstance(x, jax.Array) else np.array
+    return jax.device_put(copy(x, like.dtype), like.sharding)
+
+
+def _is_on_mesh(x: jax.Array) -> bool:
+    return isinstance(x.sharding, jax.NamedSharding)
