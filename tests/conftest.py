@@ -1,3 +1,7 @@
+import gc
+import os
+from pathlib import Path
+
 import hypothesis
 import jax
 import pytest
@@ -5,11 +9,38 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 # Nearly all of the tests' time goes to compiling tiny programs. This only skips LLVM's passes.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+
+_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
+if jax.__version_info__ < (0, 11):
+    # The older code generator takes half the time. The newest JAX, which CI runs too, lacks it.
+    _FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, os.environ.get("XLA_FLAGS", "")])
 
 hypothesis.settings.register_profile(
     "quick", max_examples=40, deadline=None, derandomize=True, database=None
 )
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Sends tests that share compiled programs to one worker: a catalogue entry's, or a file's."""
+    from tests.contract import catalogue  # not before JAX is configured
+
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.name))
+        (name,) = item.get_closest_marker("xdist_group").args
+        if tx := catalogue.TRANSFORMATIONS.get(name):
+            # So that `-k` finds a rule inside the composition that stands for it.
+            item.extra_keyword_matches.update(link.name for link in tx.walk())
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would visit all of JAX's caches.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture
@@ -18,9 +49,7 @@ def x64():
         yield
 
 
-@pytest.fixture
-def compilations():
-    """A list that gains an item whenever XLA compiles a program."""
+def _listen_for_compilations():
     events = []
 
     def listen(event, duration, **_):
@@ -32,8 +61,24 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _release_compiled_programs():
-    # Each program holds memory mappings, of which a process may have only so many.
+@pytest.fixture
+def compilations():
+    """A list that gains an item whenever XLA compiles a program."""
+    yield from _listen_for_compilations()
+
+
+@pytest.fixture(scope="session")
+def _recent_compilations():
+    yield from _listen_for_compilations()
+
+
+@pytest.fixture(autouse=True)
+def _release_compiled_programs(_recent_compilations):
+    # Each program holds memory mappings, of which Linux allows a process 65,530.
     yield
-    jax.clear_caches()
+    if len(_recent_compilations) >= 20:
+        _recent_compilations.clear()
+        mappings = Path("/proc/self/maps")
+        if mappings.exists() and mappings.read_bytes().count(b"\n") > 35_000:
+            jax.clear_caches()
+            gc.collect()

@@ -1,6 +1,7 @@
 """Helpers that the tests share."""
 
 import json
+import types
 from pathlib import Path
 
 import chex
@@ -12,6 +13,8 @@ import gradtx
 
 ROOT = Path(__file__).parent.parent
 SHAPES = {"b": (3,), "w": (2, 3)}
+# Compiler options that undo conftest.py's choice of code generator, for tests of compiled programs.
+AS_SHIPPED = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
 
 
 def draw(seed, dtype=np.float32, shapes=SHAPES):
@@ -107,6 +110,11 @@ def outputs(tx, gradients, params=None):
         updates, state = update(tx, grads, state, params)
         result.append(updates)
     return result
+
+
+def jitted(peer):
+    """One of optax's, which would otherwise compile each of its operations apart."""
+    return types.SimpleNamespace(init=jax.jit(peer.init), update=jax.jit(peer.update))
 
 
 def assert_close(actual, expected, rtol=1e-5, atol=0.0):

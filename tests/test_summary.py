@@ -11,16 +11,14 @@ import pytest
 
 import gradtx
 from gradtx.dialects import libtorch, torch
-from tests.contract.catalogue import TRANSFORMATIONS, has_link, is_noisy
+from tests.contract.catalogue import TRANSFORMATIONS, for_each, has_link, is_noisy
 from tests.support import ROOT, draw, draws, outputs
 
 PARAMS = draw(0)
 ADAM, ZERO = gradtx.adam(0.1), gradtx.set_to_zero()
 ZERO_B = gradtx.masked(ZERO, "b")
 DECAY = gradtx.add_decayed_weights(0.1)
-exhaustive_catalogue = pytest.mark.parametrize(
-    "tx", [pytest.param(v, id=k, marks=pytest.mark.exhaustive) for k, v in TRANSFORMATIONS.items()]
-)
+exhaustive_catalogue = for_each(TRANSFORMATIONS, quick=())
 
 
 def names_where(tx, column, answer=True):

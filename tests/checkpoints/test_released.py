@@ -12,6 +12,7 @@ from flax import serialization
 import gradtx
 from tests.checkpoints import released
 from tests.checkpoints.record import record_new
+from tests.contract import catalogue
 from tests.support import assert_close, draw, draws, train
 
 RECORDS = released.read()
@@ -35,9 +36,7 @@ def test_a_saved_state_has_the_structure_and_types_of_a_new_one(case):
     assert types(saved["state"]) == types(serialization.to_state_dict(new))
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(c, marks=[pytest.mark.exhaustive] * (c not in QUICK)) for c in RECORDS]
-)
+@pytest.mark.parametrize("case", [catalogue.case(c, c, quick=c in QUICK) for c in RECORDS])
 def test_a_saved_state_goes_on_as_it_did(case):
     (tx, _), saved = released.CASES[case], RECORDS[case]
     state = serialization.from_state_dict(jax.eval_shape(tx.init, saved["params"]), saved["state"])

@@ -12,8 +12,8 @@ import pytest
 
 import gradtx
 from tests.checkpoints.stores import STORES
-from tests.contract.catalogue import every_transformation
-from tests.support import assert_close, draw, draws, scan_train, stack, step, train
+from tests.contract.catalogue import every_rule
+from tests.support import AS_SHIPPED, assert_close, draw, draws, scan_train, stack, step, train
 
 SHAPES = {"b": (3,), "w": (64, 64)}
 ADAM = gradtx.adam(1e-3)
@@ -39,7 +39,9 @@ def test_temporaries_do_not_undo_the_saving():
     param = jax.ShapeDtypeStruct((1024, 1024), jnp.float32)
     donating = jax.jit(functools.partial(step, SMALL), donate_argnums=(0, 1))
     memory = (
-        donating.lower(param, jax.eval_shape(SMALL.init, param), param).compile().memory_analysis()
+        donating.lower(param, jax.eval_shape(SMALL.init, param), param)
+        .compile(AS_SHIPPED)
+        .memory_analysis()
     )
     assert memory.temp_size_in_bytes < 0.1 * size(param)
 
@@ -73,7 +75,7 @@ def test_a_tiny_element_beside_a_large_one_takes_no_giant_step():
     assert abs(params).max() < 2 * 5e-3
 
 
-@every_transformation
+@every_rule
 @pytest.mark.exhaustive
 def test_every_transformation_stays_near_its_float32_run(tx):
     start, gradients = draw(0, shapes=SHAPES), stack(draws(4, shapes=SHAPES))

@@ -1,5 +1,13 @@
-"""Finds every public transformation, and builds it from the names of its required arguments."""
+"""Finds every public transformation, and builds it from the names of its required arguments.
 
+A test takes its `tx` from one of three marks:
+
+- `every_transformation`: all of them. For checks that compile little or nothing.
+- `every_rule`: enough of them to hold each class of link with each set of flags.
+- `every_rule_in_ci`: the same, but only those in `QUICK` are in the default run.
+"""
+
+import dataclasses
 import inspect
 
 import jax
@@ -152,28 +160,75 @@ def required_arguments(factory):
     return {p.name: ARGUMENTS[p.name] for p in required} | ({"key": 0} if is_private else {})
 
 
-def _build_all():
-    for name, factory in public_factories().items():
-        arguments = required_arguments(factory)
-        yield name, SPECIAL[name](factory) if name in SPECIAL else factory(**arguments)
-        for options in OPTIONS.get(name, ()):
-            yield f"{name}({','.join(options)})", factory(**arguments | options)
+def build(case, factory):
+    """The case of that name, made by gradtx's factory or by a peer's with the same arguments."""
+    name, options = _RECIPES[case]
+    if options is None and name in SPECIAL:
+        return SPECIAL[name](factory)
+    return factory(**required_arguments(_FACTORIES[name]) | (options or {}))
 
 
-TRANSFORMATIONS = dict(_build_all())
+_FACTORIES = public_factories()
+_RECIPES = {
+    name if options is None else f"{name}({','.join(options)})": (name, options)
+    for name in _FACTORIES
+    for options in (None, *OPTIONS.get(name, ()))
+}
+TRANSFORMATIONS = {case: build(case, _FACTORIES[name]) for case, (name, _) in _RECIPES.items()}
+
+# Between them, these take the driver's main paths.
+QUICK = {"chain", "MultiSteps", "lars", "noisy_sgd", "torch.nadam", "prodigy"}
 
 
-def _cases():
-    """One whose links all appear in a longer one is left to the exhaustive run."""
-    seen = set()
-    for name, tx in sorted(TRANSFORMATIONS.items(), key=lambda item: -len(list(item[1].walk()))):
-        kinds = {type(link) for link in tx.walk()}
-        repeats = kinds <= seen and "(" not in name
-        seen |= kinds
-        yield pytest.param(tx, id=name, marks=[pytest.mark.exhaustive] * repeats)
+def kind(link):
+    """What selects a link's code: its class, its flags, and which settings are absent or vary."""
+
+    def setting(field):
+        value = getattr(link, field.name)
+        if field.metadata["static"]:
+            return value
+        return value is None, isinstance(value, gradtx.Schedule)
+
+    labels = ("title", "aliases")
+    return type(link), *(setting(f) for f in dataclasses.fields(link) if f.name not in labels)
 
 
-every_transformation = pytest.mark.parametrize("tx", list(_cases()))
+def representatives(trait=lambda tx: None):
+    """The names of few cases that between them hold every kind of link.
+
+    If a test treats some cases otherwise, as by expecting a refusal, `trait` tells which. A link
+    in one of those then does not stand for the same link in the others.
+    """
+    kinds = {
+        name: {(kind(link), trait(tx)) for link in tx.walk()}
+        for name, tx in TRANSFORMATIONS.items()
+    }
+    # An option may choose its path by a number, which no kind shows.
+    chosen = [name for name in kinds if name in QUICK or "(" in name]
+    missing = set().union(*kinds.values()).difference(*(kinds[name] for name in chosen))
+    while missing:
+        # A whole optimizer wins a tie with a bare rule, since its outputs are steps.
+        best = max(kinds, key=lambda name: (len(kinds[name] & missing), len(kinds[name]) > 1))
+        chosen.append(best)
+        missing -= kinds[best]
+    return chosen
+
+
+def case(name, *values, quick=True):
+    """A parameter set. All tests of one name go to one worker, where they share programs."""
+    marks = [pytest.mark.xdist_group(name), *[pytest.mark.exhaustive] * (not quick)]
+    return pytest.param(*values, id=name, marks=marks)
+
+
+def for_each(names, quick=TRANSFORMATIONS):
+    cases = [case(name, TRANSFORMATIONS[name], quick=name in quick) for name in names]
+    return pytest.mark.parametrize("tx", cases)
+
+
+REPRESENTATIVES = representatives()
+every_transformation = for_each(TRANSFORMATIONS)
+every_rule = for_each(REPRESENTATIVES)
+every_rule_in_ci = for_each(REPRESENTATIVES, QUICK)
 
 
 def has_link(tx, *names):

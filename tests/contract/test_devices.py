@@ -8,7 +8,14 @@ import pytest
 
 import gradtx
 from gradtx.numerics.shards import Span, spanning
-from tests.contract.catalogue import calls_the_loss, every_transformation, has_link, is_noisy
+from tests.contract.catalogue import (
+    calls_the_loss,
+    every_rule,
+    for_each,
+    has_link,
+    is_noisy,
+    representatives,
+)
 from tests.devices.meshes import (
     GRADIENTS,
     PARAMS,
@@ -22,7 +29,7 @@ from tests.devices.meshes import (
 )
 from tests.support import assert_close, scan_train, stack
 
-pytestmark = [every_transformation, pytest.mark.exhaustive]
+pytestmark = pytest.mark.exhaustive
 
 # docs/sharding.md lists these.
 NEED_WHOLE_LEAVES = [
@@ -50,6 +57,7 @@ def is_refused(tx):
     return factored or is_noisy(tx) or has_link(tx, *NEED_WHOLE_LEAVES)
 
 
+@every_rule
 @both_axis_types
 def test_sharded_jit(tx, kind):
     params, *gradients = (place(tree, mesh_of(kind)) for tree in (PARAMS, *GRADIENTS))
@@ -67,6 +75,7 @@ def test_sharded_jit(tx, kind):
             assert share_on_one_device(x) == 0.25
 
 
+@every_rule
 @both_axis_types
 def test_shard_state(tx, kind):
     params, *gradients = (place(tree, mesh_of(kind), jax.P()) for tree in (PARAMS, *GRADIENTS))
@@ -99,6 +108,10 @@ def by_pmap(tx):
     return {"b": result["b"][0], **{k: np.concatenate(np.asarray(result[k]), -1) for k in "vw"}}
 
 
+every_rule_on_shards = for_each(representatives(lambda tx: is_refused(tx) or calls_the_loss(tx)))
+
+
+@every_rule_on_shards
 @pytest.mark.parametrize("run", [by_shard_map, by_pmap])
 def test_across_shards(tx, run):
     if run is by_pmap and calls_the_loss(tx):
@@ -111,6 +124,7 @@ def test_across_shards(tx, run):
         assert_as_on_one_device(run(wrapped), tx)
 
 
+@every_rule_on_shards
 def test_without_across_shards_the_result_is_right_or_refused(tx):
     if has_link(tx, "across_shards") or calls_the_loss(tx):
         pytest.skip("it spans the shards already")

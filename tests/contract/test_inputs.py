@@ -13,6 +13,8 @@ from jax.experimental import sparse
 import gradtx
 from tests.contract.catalogue import (
     TRANSFORMATIONS,
+    every_rule,
+    every_rule_in_ci,
     every_transformation,
     has_link,
     is_noisy,
@@ -28,18 +30,20 @@ MAY_BE_ONE = {
 }
 
 
-@every_transformation
+@every_rule_in_ci
 def test_odd_leaves_change_nothing_for_the_others(tx):
     odd = {"integer": np.arange(3), "none": None, "empty": np.zeros((0, 2), np.float32)}
     odd_grads = odd | {"integer": np.zeros(3, jax.dtypes.float0)}
     params, state = train(tx, draw(0) | odd, [grads | odd_grads for grads in draws(2)])
-    # The empty leaf takes one of the keys, so the others draw other noise.
-    assert_close(params, train(tx, draw(0), draws(2))[0] | odd, atol=1 if is_noisy(tx) else 1e-6)
+    # The empty leaf takes one of the keys. A zero in its place takes the same one.
+    filler = {"empty": np.zeros(1, np.float32)} if is_noisy(tx) else {}
+    expected, _ = train(tx, draw(0) | filler, [grads | filler for grads in draws(2)])
+    assert_close(params, expected | odd, atol=1e-6)
     assert params["integer"].dtype.kind == "i"
     assert "integer" not in str([path for path, _ in jax.tree.leaves_with_path(state)])
 
 
-@every_transformation
+@every_rule_in_ci
 def test_a_python_scalar_is_a_leaf_and_an_empty_tree_is_a_tree(tx):
     params, state = train(tx, 0.5, [2.0, -1.0])
     assert_close(params, train(tx, np.float32(0.5), np.float32([2, -1]))[0], rtol=0)
@@ -48,7 +52,7 @@ def test_a_python_scalar_is_a_leaf_and_an_empty_tree_is_a_tree(tx):
         assert train(tx, {}, [{}, {}])[0] == {}
 
 
-@every_transformation
+@every_rule_in_ci
 def test_a_none_gradient_leaves_its_leaf_and_that_leafs_state_alone(tx):
     def state_of_w(state):
         return [x for path, x in jax.tree.leaves_with_path(state) if "'w'" in str(path)]
@@ -66,7 +70,7 @@ def test_a_none_gradient_leaves_its_leaf_and_that_leafs_state_alone(tx):
     assert jax.tree.structure(new_state) == jax.tree.structure(state)
 
 
-@every_transformation
+@every_rule
 def test_counts_saturate(tx):
     def at_maximum(path, x):
         is_count = x.dtype == jnp.int32 and "mini_step" not in str(path)

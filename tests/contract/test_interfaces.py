@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 import gradtx
-from tests.contract.catalogue import calls_the_loss, every_transformation
+from tests.contract.catalogue import (
+    calls_the_loss,
+    every_rule,
+    every_rule_in_ci,
+    every_transformation,
+)
 from tests.support import assert_close, draw, draws, scan_train, stack, step, train
-
-pytestmark = every_transformation
 
 
 def nudged(tx, factor):
@@ -19,6 +22,7 @@ def nudged(tx, factor):
     return jax.tree.map(lambda x: x if x == int(x) else x * factor, tx)
 
 
+@every_rule_in_ci
 def test_no_jit_jit_scan_and_pmap_agree(tx):
     params, gradients = draw(0), draws(4)
     expected = train(tx, params, gradients)
@@ -34,6 +38,7 @@ def test_no_jit_jit_scan_and_pmap_agree(tx):
     assert_close(replicas, stack([expected] * 4), atol=1e-6)
 
 
+@every_rule_in_ci
 def test_vmap_over_hyperparameters_agrees_and_new_values_compile_nothing(tx, compilations):
     params, gradients = draw(0), draws(4)
     expected = [train(nudged(tx, 0.99), params, gradients)[0]]
@@ -48,6 +53,7 @@ def test_vmap_over_hyperparameters_agrees_and_new_values_compile_nothing(tx, com
     assert compilations, "the fixture must notice a compilation"
 
 
+@every_transformation
 def test_is_an_immutable_value(tx):
     init, update = tx
     assert (init, update) == (tx.init, tx.update)
@@ -65,18 +71,21 @@ def test_is_an_immutable_value(tx):
         setattr(tx, next(iter(vars(tx)), "anything"), 1.0)
 
 
+@every_rule
 def test_a_state_restored_as_plain_containers_continues_the_run(tx):
     params, state = train(tx, draw(0), draws(3))
     restored = jax.tree.map(np.asarray, state)._asdict()
     assert_close(step(tx, params, restored, draw(9)), step(tx, params, state, draw(9)), rtol=0)
 
 
+@every_rule
 def test_every_leaf_of_a_new_state_owns_its_buffer(tx):
     params = jax.device_put(draw(0))
     pointers = [x.unsafe_buffer_pointer() for x in jax.tree.leaves((params, tx.init(params)))]
     assert len(set(pointers)) == len(pointers)
 
 
+@every_rule
 @pytest.mark.exhaustive
 def test_an_explicit_mesh_gives_one_devices_result(tx):
     params, gradients = draw(0), draws(2)
@@ -89,6 +98,7 @@ def test_an_explicit_mesh_gives_one_devices_result(tx):
     assert_close(result, expected, rtol=1e-4, atol=1e-5)
 
 
+@every_rule
 @pytest.mark.exhaustive
 def test_lowers_for_gpus_and_tpus(tx):
     params = draw(0)
@@ -96,6 +106,7 @@ def test_lowers_for_gpus_and_tpus(tx):
     assert "stablehlo" in export(params, tx.init(params), params).mlir_module()
 
 
+@every_rule
 @pytest.mark.exhaustive
 def test_runs_with_jit_disabled(tx):
     params, gradients = draw(0), draws(1)

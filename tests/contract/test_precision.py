@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import gradtx
-from tests.contract.catalogue import calls_the_loss, every_transformation, has_link, is_noisy
+from tests.contract.catalogue import calls_the_loss, every_rule_in_ci, has_link, is_noisy
 from tests.support import assert_close, draw, draws, outputs, update
 
-pytestmark = every_transformation
+pytestmark = every_rule_in_ci
 
 
 def as_type(tree, dtype):
