@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import gradtx
+from tests.support import AS_SHIPPED
 
 
 def network(dtype=float):
@@ -42,4 +43,4 @@ def plain(loss_fn, tx, params, batches, state=None, steps=None, gradient=lambda 
 
 
 def temporary_bytes(function, *args):
-    return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
+    return jax.jit(function).lower(*args).compile(AS_SHIPPED).memory_analysis().temp_size_in_bytes
