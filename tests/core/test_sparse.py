@@ -14,10 +14,16 @@ from jax.experimental.sparse import BCOO, BCSR
 
 import gradtx
 from gradtx import SparseRows
-from tests.contract.catalogue import calls_the_loss, every_transformation, has_link
+from tests.contract.catalogue import (
+    TRANSFORMATIONS,
+    calls_the_loss,
+    for_each,
+    has_link,
+    representatives,
+)
 from tests.core.record_sparse import CASES, PATH, ROWS, START, VALUES
 from tests.devices.meshes import both_axis_types, jitted_train, mesh_of, place, same_sharding
-from tests.support import assert_close, central_differences, step, train
+from tests.support import AS_SHIPPED, assert_close, central_differences, step, train
 
 TABLE = START.astype(np.float32)
 SPARSE = [SparseRows(r, v.astype(np.float32)) for r, v in zip(ROWS, VALUES, strict=True)]
@@ -70,22 +76,60 @@ def test_a_norm_asks_for_the_shape_that_tells_padding_from_rows():
         gradtx.global_norm(SparseRows(jnp.array([-1, 5, 6]), jnp.ones(3)))
 
 
-@every_transformation
-@pytest.mark.exhaustive
-def test_every_transformation_gives_the_dense_step_where_it_steps(tx):
+# The links that docs/sparse.md says make a gradient dense. All others are lazy.
+DENSE = [
+    # They use a leaf's norms, rows or columns.
+    *("scale_by_trust_ratio", "scale_by_factored_rms", "scale_by_novograd", "scale_by_sm3"),
+    *("scale_by_muon", "scale_by_shampoo", "scale_by_soap", "scale_by_galore", "centralize"),
+    *("clip_by_block_rms", "scale_by_param_block_rms", "scale_by_param_block_norm"),
+    *("adaptive_grad_clip", "graft", "cautious", "flatten"),
+    # They keep a copy of the params, or a total.
+    *("lookahead", "average_params", "schedule_free", "sam", "mechanize", "scale_by_lbfgs"),
+    *("prodigy_step", "dadapt_step", "scale_by_distance_over_gradients", "scale_by_madgrad"),
+    *("averaged_sgd_step", "MultiSteps", "apply_every", "adapt_learning_rate"),
+    # They draw noise.
+    "add_noise",
+    # They hand whole arrays to the user's function, as optax's links do.
+    *("stateless", "stateless_with_tree_map"),
+]
+TORCH_MOMENTUM = TRANSFORMATIONS["torch.sgd(momentum,dampening,weight_decay,maximize)"]
+PARAMS, GRADS = {"w": TABLE, "b": TABLE[0]}, {"w": SPARSE[0], "b": TABLE[1]}
+
+
+def expected_mode(tx):
+    # The tests' loss and examples are made from dense gradients.
     if calls_the_loss(tx) or has_link(tx, "differentially_private_aggregate"):
-        pytest.skip("the tests' loss and examples are made from dense gradients")
-    params, grads = {"w": TABLE, "b": TABLE[0]}, {"w": SPARSE[0], "b": TABLE[1]}
-    extra = {name: 1.0 for link in tx.walk() for name in link.extra_args}
-    ends, states = [params, params], [tx.init(params)] * 2
-    for _ in range(3):
-        for k, given in enumerate((grads, grads | {"w": dense(SPARSE[0])})):
-            updates, states[k] = tx.update(given, states[k], ends[k], **extra)
-            ends[k] = gradtx.apply_updates(ends[k], updates)
-            if k == 0:
-                is_lazy = isinstance(updates["w"], SparseRows)
-    moves = np.isin(np.arange(6), ROWS[0])[:, None] | (not is_lazy)
-    assert_close(ends[0], ends[1] | {"w": np.where(moves, ends[1]["w"], TABLE)}, 1e-4, 1e-6)
+        return None
+    return "dense" if has_link(tx, *DENSE) or tx is TORCH_MOMENTUM else "lazy"
+
+
+def mode_of(update):
+    return "lazy" if isinstance(update, SparseRows) else "dense"
+
+
+def update_of(tx):
+    return functools.partial(tx.update, **{k: 1.0 for link in tx.walk() for k in link.extra_args})
+
+
+@for_each([name for name, tx in TRANSFORMATIONS.items() if expected_mode(tx)], quick=())
+def test_every_transformation_is_lazy_or_dense_as_documented(tx):
+    updates, _ = jax.eval_shape(update_of(tx), GRADS, jax.eval_shape(tx.init, PARAMS), PARAMS)
+    assert mode_of(updates["w"]) == expected_mode(tx)
+
+
+@for_each([k for k in representatives(expected_mode) if expected_mode(TRANSFORMATIONS[k])], ())
+def test_every_transformation_gives_the_dense_step_where_it_steps(tx):
+    def run(grads, mode):
+        params, state = PARAMS, tx.init(PARAMS)
+        for _ in range(3):
+            updates, state = update_of(tx)(grads, state, params)
+            assert mode_of(updates["w"]) == mode
+            params = gradtx.apply_updates(params, updates)
+        return params
+
+    ours, whole = run(GRADS, expected_mode(tx)), run(GRADS | {"w": dense(SPARSE[0])}, "dense")
+    moves = np.isin(np.arange(6), ROWS[0])[:, None] | (expected_mode(tx) == "dense")
+    assert_close(ours, whole | {"w": np.where(moves, whole["w"], TABLE)}, 1e-4, 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +145,7 @@ def test_a_donated_step_makes_no_pass_over_the_table(tx):
     table = jax.ShapeDtypeStruct((100_003, 64), jnp.float32)
     grads = SparseRows(jnp.arange(8), jnp.ones((8, 64)))
     donating = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
-    compiled = donating.lower(table, jax.eval_shape(tx.init, table), grads).compile()
+    compiled = donating.lower(table, jax.eval_shape(tx.init, table), grads).compile(AS_SHIPPED)
     assert compiled.memory_analysis().temp_size_in_bytes < 2**20
     assert not [
         line
