@@ -6,17 +6,28 @@ import numpy as np
 import pytest
 
 import gradtx
-from tests.contract.catalogue import every_transformation, has_link
-from tests.support import assert_close, central_differences, draw, step
+from tests.contract.catalogue import TRANSFORMATIONS, for_each, has_link, representatives
+from tests.support import assert_close, central_differences, draw, draws, stack, step
 
-pytestmark = [every_transformation, pytest.mark.usefixtures("x64")]
+pytestmark = pytest.mark.usefixtures("x64")
 
 # The second row of w gets no gradient, and starts at 0 so that weight decay gives it none either.
 ALIVE = np.float32([[1], [0]])
 
 
+def is_refused(tx):
+    return has_link(tx, "scale_by_galore", "scale_by_zoom_linesearch")
+
+
+CASES = representatives(is_refused)
+
+
 def inner_loss(params, _):
     return jnp.sum(jnp.cos(params["w"] * ALIVE + 0.3 * params["b"])) + jnp.sum(params["b"] ** 4) / 9
+
+
+def score(params):
+    return sum(jnp.sum(jnp.sin(leaf + 1)) for leaf in params.values())
 
 
 def outer_loss(tx, start):
@@ -24,7 +35,7 @@ def outer_loss(tx, start):
         return private_outer_loss(tx, start)
     start = start | {"w": start["w"] * ALIVE}
     params = gradtx.meta.unroll(inner_loss, tx, start, steps=4).params
-    return sum(jnp.sum(jnp.sin(leaf + 1)) for leaf in params.values())
+    return score(params)
 
 
 def private_outer_loss(tx, start):
@@ -32,7 +43,7 @@ def private_outer_loss(tx, start):
         return step(tx, *carry, jax.grad(inner_loss)(carry[0], None)), None
 
     (params, _), _ = jax.lax.scan(body, (start, tx.init(start)), length=4)
-    return sum(jnp.sum(jnp.sin(leaf + 1)) for leaf in params.values())
+    return score(params)
 
 
 def learnable(tx):
@@ -49,6 +60,7 @@ def learnable(tx):
     ]
 
 
+@for_each(CASES, quick={"chain", "MultiSteps", "lars"})
 def test_first_and_second_derivatives_match_central_differences(tx):
     leaves, treedef = jax.tree.flatten(tx)
     chosen = learnable(tx)
@@ -62,7 +74,7 @@ def test_first_and_second_derivatives_match_central_differences(tx):
     point = {"hyper": np.ones(len(chosen)), "start": draw(0, np.float64)}
     along = jax.tree.map(lambda x: np.cos(np.arange(x.size)).reshape(x.shape), point)
     evaluate = jax.jit(lambda point: jax.jvp(jax.value_and_grad(loss), (point,), (along,)))
-    if has_link(tx, "scale_by_galore", "scale_by_zoom_linesearch"):
+    if is_refused(tx):
         with pytest.raises(TypeError, match=r"cannot be differentiated.*since"):
             evaluate(point)
         return
@@ -79,9 +91,63 @@ def test_first_and_second_derivatives_match_central_differences(tx):
     assert_close(curvature, bend, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.exhaustive
+@for_each(CASES, quick=())
 def test_float32_derivatives_are_finite(tx):
-    if not has_link(tx, "scale_by_galore", "scale_by_zoom_linesearch"):
-        with jax.enable_x64(False):
-            slopes = jax.jit(jax.grad(outer_loss, (0, 1)))(tx, draw(0))
-        assert all(np.isfinite(x).all() for x in jax.tree.leaves(slopes))
+    differentiate = jax.jit(jax.grad(outer_loss, (0, 1)))
+    with jax.enable_x64(False):
+        if is_refused(tx):
+            with pytest.raises(TypeError, match=r"cannot be differentiated.*since"):
+                differentiate(tx, draw(0))
+            return
+        slopes = differentiate(tx, draw(0))
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(slopes))
+
+
+def assert_true_slopes_in_both_widths(function, point, differentiate=jax.grad):
+    slopes = jax.jit(differentiate(function))
+    expected = central_differences(jax.jit(function), point)
+    assert all(abs(x).max() > 1e-3 for x in jax.tree.leaves(expected))
+    assert_close(slopes(point), expected, rtol=1e-5, atol=1e-7)
+    with jax.enable_x64(False):
+        assert_close(slopes(point), expected, rtol=1e-3, atol=1e-5)
+
+
+def followed_by_a_rate(tx, rate):
+    return gradtx.chain(tx, gradtx.scale(rate))
+
+
+WRONGLY_REFUSED = pytest.mark.xfail(
+    reason="unroll's reverse pass differentiates by the gradients even where they are constants",
+    raises=TypeError,
+    strict=True,
+)
+
+
+@for_each([k for k, tx in TRANSFORMATIONS.items() if has_link(tx, "scale_by_galore")], {"galore"})
+@pytest.mark.parametrize(
+    "differentiate", [jax.jacfwd, pytest.param(jax.grad, marks=WRONGLY_REFUSED)]
+)
+def test_galore_has_first_order_derivatives(tx, differentiate):
+    # These gradients do not depend on the params, so the first-order derivative is the true one.
+    def linear_loss(params, slopes):
+        return sum(jnp.vdot(params[name], slopes[name]) for name in params)
+
+    def loss(point):
+        scaled = gradtx.set_hyperparameter(tx, "scale", point["scale"])
+        whole = followed_by_a_rate(scaled, point["rate"])
+        run = gradtx.meta.unroll(
+            linear_loss, whole, point["start"], stack(draws(4)), first_order=True
+        )
+        return score(run.params)
+
+    point = {"scale": 0.8, "rate": 0.5, "start": draw(0, float)}
+    assert_true_slopes_in_both_widths(loss, point, differentiate)
+
+
+@for_each([k for k, tx in TRANSFORMATIONS.items() if is_refused(tx)], quick=())
+def test_what_is_refused_still_has_one_steps_derivative_by_a_later_rate(tx):
+    def loss(rate):
+        params, whole = draw(0, jnp.result_type(float)), followed_by_a_rate(tx, rate)
+        return score(step(whole, params, whole.init(params), draw(1, jnp.result_type(float)))[0])
+
+    assert_true_slopes_in_both_widths(loss, 0.5)
