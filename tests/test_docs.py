@@ -49,6 +49,7 @@ def test_the_docs_name_everything_that_is_public():
     assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
 
 
+@pytest.mark.exhaustive
 def test_the_quickstart_learns_the_digits_and_a_better_rate():
     names = runpy.run_path(str(ROOT / "notebooks" / "quickstart.py"))
     assert names["accuracy"](names["params"], names["test_rows"]) >= 0.95

@@ -118,6 +118,7 @@ def test_tree_arithmetic(name):
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("size", [0.5, 50.0])
 @pytest.mark.parametrize("name", gradtx.projections.__all__)
+@pytest.mark.exhaustive
 def test_projections_and_their_derivatives(name, size):
     kind = name.removeprefix("projection_")
     bounds = gradtx.tree.full_like(X, -0.2), gradtx.tree.full_like(X, size)

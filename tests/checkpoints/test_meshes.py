@@ -35,6 +35,7 @@ def assert_sharded_like(slot, params):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
 @pytest.mark.parametrize("store", [through_orbax, through_flax, through_pickle])
+@pytest.mark.exhaustive
 def test_a_run_moves_between_meshes(store, kind, tmp_path):
     start, gradients = mixed(draw(0, shapes=SHAPES)), list(map(mixed, draws(9, shapes=SHAPES)))
     run = None

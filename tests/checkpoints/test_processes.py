@@ -9,6 +9,7 @@ import sys
 import time
 
 import numpy as np
+import pytest
 
 from tests.checkpoints.worker import PROCESSES, SAVE_EVERY, STEPS, WIDTH
 from tests.support import ROOT
@@ -60,6 +61,7 @@ def run_to_the_end(checkpoints, reports):
     return [dict(np.load(reports / f"{index}.npz")) for index in range(PROCESSES)]
 
 
+@pytest.mark.exhaustive
 def test_a_killed_run_resumes_bit_for_bit(tmp_path):
     checkpoints, reports = tmp_path / "checkpoints", tmp_path / "killed"
     with launched(checkpoints, reports, f"--stall-after={SAVE_EVERY + 2}") as workers:

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import gradtx
-from tests.support import assert_close, central_differences, draw, draws, stack, step, train
+from tests.support import assert_close, central_differences, draw, draws, jitted, stack, step, train
 
 SHAPES = {f"w{n:02}": (4, 2) for n in range(19)} | {"w05b": (4,)}
 PARAMS, GRADIENTS = draw(0, shapes=SHAPES), draws(4, shapes=SHAPES)
@@ -23,7 +23,8 @@ def clipped(lib, rate=0.1):
     "build", [clipped, lambda lib: lib.MultiSteps(lib.lamb(0.1), 2)], ids=["clipped", "gathered"]
 )
 def test_matches_optax(build):
-    ours, theirs = (train(build(lib), PARAMS, GRADIENTS, lib=lib)[0] for lib in (gradtx, optax))
+    ours, _ = train(build(gradtx), PARAMS, GRADIENTS)
+    theirs, _ = train(jitted(build(optax)), PARAMS, GRADIENTS, lib=optax)
     assert_close(ours, theirs, atol=1e-5)
 
 
@@ -72,6 +73,7 @@ def test_small_steps_add_up_in_16_bits():
     assert_close(end, [np.full(2, 1 - 2.0**-7)] * 17, rtol=0)
 
 
+@pytest.mark.exhaustive
 def test_meta_gradient(x64):
     def loss(params, target):
         return gradtx.global_norm(gradtx.tree.sub(params, target)) ** 2

@@ -37,6 +37,7 @@ def on(mesh, dtype=jnp.float32):
     ],
     ids=["adamw", "16-bit params", "quantized", "optax"],
 )
+@pytest.mark.exhaustive
 def test_a_device_holds_under_30_percent_of_the_state(inner, dtype, kind):
     tx, (params, *gradients) = gradtx.shard_state(inner, "x"), on(mesh_of(kind), dtype)
     result, state = jitted_train(tx, params, gradients)

@@ -50,6 +50,7 @@ def test_trajectory(system, case):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("case", reference_cases("higher"), ids=lambda case: case["name"])
+@pytest.mark.exhaustive
 def test_highers_meta_gradients(case):
     a, c, target, start = (np.array(case[name]) for name in ("a", "c", "t", "w0"))
     inner_gradient = jax.grad(lambda w: jnp.sum(0.5 * a * (w - c) ** 2 + 0.25 * w**4))

@@ -30,6 +30,17 @@ MASK, LABELS = {"b": False, "w": True}, {"b": "z", "w": "a"}
 PARAMS = draw(0, float)
 
 
+def loss_of_any_type(params, shift):
+    return catalogue.loss(jax.tree.map(lambda x: x.real + x.imag**2, params), shift)
+
+
+# Compiled apart from the steps, so that all cases share it.
+@jax.jit
+def value_and_grad(params, shift, is_bad):
+    value, grad = jax.value_and_grad(loss_of_any_type)(getattr(params, "fast", params), shift)
+    return value, jax.tree.map(lambda g: jnp.where(is_bad, jnp.nan, g.conj()), grad)
+
+
 def assert_continues(ours, peer, params=PARAMS, before=5, restore=lambda state: state, **options):
     """Makes some steps in optax, and four more in both. The gradient at `bad_step` is NaN."""
     wanted = {name for link in ours.walk() for name in link.extra_args}
@@ -38,13 +49,10 @@ def assert_continues(ours, peer, params=PARAMS, before=5, restore=lambda state: 
 
     def stepper(lib, tx):
         @jax.jit
-        def step(params, state, n):
+        def step(params, state, shift, value, grad):
             def loss(params):
-                shift = 0.0 if "value_fn" in wanted else 0.1 * n
-                return catalogue.loss(jax.tree.map(lambda x: x.real + x.imag**2, params), shift)
+                return loss_of_any_type(params, shift)
 
-            value, grad = jax.value_and_grad(loss)(getattr(params, "fast", params))
-            grad = jax.tree.map(lambda g: jnp.where(n == bad_step, jnp.nan, g.conj()), grad)
             offered = {"value": value, "grad": grad, "value_fn": loss, "obj_fn": loss}
             offered["grad_fn"] = lambda params, _: jax.grad(loss)(params)
             updates, state = tx.update(grad, state, params, **{k: offered[k] for k in wanted})
@@ -54,7 +62,10 @@ def assert_continues(ours, peer, params=PARAMS, before=5, restore=lambda state: 
 
     def run(step, params, state, steps):
         for n in steps:
-            params, state = step(params, state, n)
+            shift = 0.0 if "value_fn" in wanted else 0.1 * n
+            params, state = step(
+                params, state, shift, *value_and_grad(params, shift, n == bad_step)
+            )
         return params, state
 
     params, their_step = jax.device_put(params), stepper(optax, peer)

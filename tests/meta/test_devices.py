@@ -29,6 +29,7 @@ def mesh(kind=AxisType.Auto):
     return jax.make_mesh((4,), ("x",), (kind,))
 
 
+@pytest.mark.exhaustive
 def test_a_task_on_each_device():
     def expected(rate, start):
         return jax.vmap(functools.partial(final, plain, rate, start))(tasks()).sum()
@@ -47,6 +48,7 @@ def test_a_task_on_each_device():
 
 
 @pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])
+@pytest.mark.exhaustive
 def test_one_run_with_its_batches_split(differentiate):
     def local(rate, batches):
         return final(unroll, rate, network(), batches, lambda *a: jax.lax.pmean(loss(*a), "x"))
@@ -72,6 +74,7 @@ def test_a_named_vmap_axis_can_be_reduced_over():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.exhaustive
 def test_sharded_params_and_tasks(kind):
     def total(train, rate, start, targets):
         def inner(params, target):

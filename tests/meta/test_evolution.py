@@ -29,6 +29,7 @@ def errors(estimate, exact):
     return abs(found - exact) / error
 
 
+@pytest.mark.exhaustive
 def test_antithetic_pairs():
     def exact(tx):
         return score(plain(loss, tx, network(), data(12))[0])

@@ -55,6 +55,7 @@ def test_ridge_regression(solver):
 @pytest.mark.parametrize(
     "transform", [jax.jacfwd, jax.hessian, lambda f: jax.grad(jax.grad(f))], ids=["1", "2", "2r"]
 )
+@pytest.mark.exhaustive
 def test_other_modes_under_vmap(transform):
     penalties = jnp.array([0.1, 0.5])
     assert_close(*(jax.jit(jax.vmap(transform(f)))(penalties) for f in (trained, exact)), 1e-7)
@@ -111,6 +112,7 @@ def test_damping_and_a_zero_cotangent():
         ({"tx": gradtx.novograd(1e-3, weight_decay=1e-3), "max_distance": math.inf}, "decay in tx"),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_failure_is_never_silent(options, complaint):
     with pytest.raises(FAILURE, match=complaint):
         jax.block_until_ready(jax.jit(jax.grad(functools.partial(trained, **options)))(0.3))
@@ -138,6 +140,7 @@ def test_params_with_nothing_to_train_come_back_as_they_are():
     assert meta.implicit(lambda p, _: p**2, gradtx.freeze(True), 2.0, steps=1).params == 2
 
 
+@pytest.mark.exhaustive
 def test_a_task_on_each_device():
     def task(penalty, target):
         def loss(p, _):

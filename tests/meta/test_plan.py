@@ -52,10 +52,12 @@ SMALL = {
 
 
 @pytest.mark.parametrize("model", SMALL.values(), ids=list(SMALL))
+@pytest.mark.exhaustive
 def test_a_tenth_of_a_plain_scans_memory(model):
     assert 10 * memory(model, 100) < memory(model, 100, TRAINERS["optax, plain scan"])
 
 
+@pytest.mark.exhaustive
 def test_memory_grows_slower_than_the_root_and_not_at_all_in_forward_mode():
     model = SMALL["MLP"]
     short, middle, long = (memory(model, steps) for steps in (100, 1000, 10_000))
@@ -70,6 +72,7 @@ def test_memory_grows_slower_than_the_root_and_not_at_all_in_forward_mode():
 
 
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.exhaustive
 def test_a_budget_is_kept_and_used(recompute):
     def loss(params, x):
         for w in params:

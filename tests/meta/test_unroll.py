@@ -15,6 +15,7 @@ from tests.meta.problems import data, loss, network, plain, score
 from tests.support import assert_close, central_differences
 
 pytestmark = pytest.mark.usefixtures("x64")
+slow = pytest.mark.exhaustive
 
 # More steps than the default plan has checkpoints for, and a prime.
 STEPS = 37
@@ -77,14 +78,18 @@ def lanes(function):
     "transform",
     [
         pytest.param(lambda f: jax.jacfwd(jax.grad(f)), id="forward over reverse"),
-        pytest.param(lambda f: jax.jacrev(jax.grad(f)), id="reverse over reverse"),
-        pytest.param(lambda f: jax.jacrev(jax.jacfwd(jax.jit(f))), id="reverse over forward"),
-        pytest.param(lambda f: jax.jacfwd(jax.jacfwd(jax.jit(f))), id="forward over forward"),
-        pytest.param(lambda f: jax.grad(jax.checkpoint(f)), id="checkpoint"),
-        pytest.param(lambda f: jax.grad(repeated(f)), id="scan"),
-        pytest.param(lambda f: jax.grad(lanes(jax.jit(f))), id="grad of vmap"),
+        pytest.param(lambda f: jax.jacrev(jax.grad(f)), id="reverse over reverse", marks=slow),
+        pytest.param(
+            lambda f: jax.jacrev(jax.jacfwd(jax.jit(f))), id="reverse over forward", marks=slow
+        ),
+        pytest.param(
+            lambda f: jax.jacfwd(jax.jacfwd(jax.jit(f))), id="forward over forward", marks=slow
+        ),
+        pytest.param(lambda f: jax.grad(jax.checkpoint(f)), id="checkpoint", marks=slow),
+        pytest.param(lambda f: jax.grad(repeated(f)), id="scan", marks=slow),
+        pytest.param(lambda f: jax.grad(lanes(jax.jit(f))), id="grad of vmap", marks=slow),
         pytest.param(lambda f: lanes(lambda x: jax.grad(f)(x)[0]), id="vmap of grad"),
-        pytest.param(lambda f: lambda x: jax.linearize(f, x)[1](x), id="linearize"),
+        pytest.param(lambda f: lambda x: jax.linearize(f, x)[1](x), id="linearize", marks=slow),
     ],
 )
 def test_nested_transformations_agree_with_a_plain_loop(transform):
@@ -148,6 +153,7 @@ def test_keys_auxiliary_outputs_and_model_state():
 
 
 @pytest.mark.parametrize("last", [0, 4, 99])
+@slow
 def test_truncation_counts_earlier_steps_as_constants(last):
     def truncated(rate, start):
         result = unroll(loss, gradtx.adam(rate), start, data(12), truncate=last)

@@ -10,7 +10,7 @@ import pytest
 
 import gradtx
 from tests.optimizers.peer import BOTH, grid, rate
-from tests.support import assert_close, draw, draws, train
+from tests.support import assert_close, draw, draws, jitted, train
 
 MASK = {"b": False, "w": True}
 LR = {"learning_rate": 0.1}
@@ -71,8 +71,7 @@ COMPOSITIONS = {
 
 def assert_same_run(ours, theirs, dtype=np.float64, rtol=1e-9):
     params, gradients = draw(0, dtype), draws(7, dtype)
-    theirs = optax.GradientTransformation(theirs.init, jax.jit(theirs.update))
-    expected, _ = train(theirs, params, gradients, lib=optax)
+    expected, _ = train(jitted(theirs), params, gradients, lib=optax)
     assert_close(train(ours, params, gradients)[0], expected, rtol)
 
 

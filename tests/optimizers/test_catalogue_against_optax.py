@@ -233,13 +233,16 @@ def loss(params, shift=0.0):
     return jnp.sum(jnp.log(jnp.cosh(flat)) + 0.3 * wobble + 0.3 * flat**2)
 
 
+# Compiled apart from the steps, so that all cases share it.
+value_and_grad = jax.jit(jax.value_and_grad(loss))
+
+
 def trajectory(lib, tx, wanted, steps=9):
     @jax.jit
-    def step(params, state, shift):
+    def step(params, state, shift, value, grad):
         def here(params):
             return loss(params, shift)
 
-        value, grad = jax.value_and_grad(here)(params)
         offered = {"value": value, "grad": grad, "value_fn": here, "obj_fn": here}
         offered["grad_fn"] = lambda params, _: jax.grad(here)(params)
         updates, state = tx.update(grad, state, params, **{k: offered[k] for k in wanted})
@@ -248,7 +251,8 @@ def trajectory(lib, tx, wanted, steps=9):
     params = start = jax.device_put(draw(0, float, SHAPES))
     state = tx.init(params)
     for n in range(steps):
-        params, state = step(params, state, 0.0 if "value_fn" in wanted else 0.02 * n)
+        shift = 0.0 if "value_fn" in wanted else 0.02 * n
+        params, state = step(params, state, shift, *value_and_grad(params, shift))
     return gradtx.tree.sub(params, start)
 
 
@@ -264,8 +268,16 @@ def assert_same_run(name, build):
     )
 
 
+def last_of_each_name_by_default():
+    """A name's last case sets the most options. Bare rules are mostly inside the optimizers."""
+    last = dict(CASES)
+    for name, options in CASES:
+        quick = options is last[name] and (options or not name.startswith("scale_by"))
+        yield pytest.param(name, options, id=name, marks=[pytest.mark.exhaustive] * (not quick))
+
+
 @pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
-@pytest.mark.parametrize(("name", "options"), CASES, ids=[name for name, _ in CASES])
+@pytest.mark.parametrize(("name", "options"), list(last_of_each_name_by_default()))
 def test_options(name, options):
     def build(lib):
         tx = getattr(lib, name)(**options)
@@ -275,6 +287,7 @@ def test_options(name, options):
 
 
 @pytest.mark.parametrize("name", COMPOSITIONS)
+@pytest.mark.exhaustive
 def test_compositions(name):
     assert_same_run(name, COMPOSITIONS[name])
 

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 import gradtx
 from tests.devices.meshes import mesh_of, place
-from tests.support import assert_close, draw, draws, outputs
+from tests.support import assert_close, draw, draws, jitted, outputs
 
 SHAPES = {"even": (136, 128), "odd": (131, 133), "long": (20_001,), "thin": (3, 3, 2048)}
 
@@ -23,10 +23,8 @@ def test_they_match_optax(name, dtype):
     wide = jax.tree.map(lambda x: x.astype(np.result_type(np.float32, dtype)), trees)
     # The params' own type would round the updates.
     tx = getattr(gradtx, name)(0.1)
-    ours, theirs = (
-        outputs(tx, trees[1:], wide[0]),
-        outputs(getattr(optax, name)(0.1), wide[1:], wide[0]),
-    )
+    ours = outputs(tx, trees[1:], wide[0])
+    theirs = outputs(jitted(getattr(optax, name)(0.1)), wide[1:], wide[0])
     assert_close(ours, theirs, rtol=1e-3, atol=1e-6)
 
 
@@ -42,6 +40,7 @@ def test_their_derivatives_match_optax():
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("way", ["shard_map", "Auto", "Explicit"])
+@pytest.mark.exhaustive
 def test_their_shards_give_one_devices_result(way, dtype):
     def first_update(tx, params):
         return tx.update(params, tx.init(params), params)[0]

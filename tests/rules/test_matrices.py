@@ -98,6 +98,7 @@ def test_they_beat_tuned_adam_on_an_ill_conditioned_problem(optimizer):
     assert 10 * tuned(optimizer) < tuned(gradtx.adam)
 
 
+@pytest.mark.exhaustive
 def test_the_roots_derivatives_hold_where_eigenvalues_repeat():
     change = draw(0, float, {"x": (3, 3)})["x"]
 
@@ -118,6 +119,7 @@ def last_update(tx, gradients):
 
 
 @pytest.mark.parametrize("optimizer", MATRIX_OPTIMIZERS)
+@pytest.mark.exhaustive
 def test_stacks_and_convolutions_are_seen_as_matrices(optimizer):
     options = {"grafting": None} if optimizer is gradtx.shampoo else {}
     tx = optimizer(0.1, **options)

@@ -84,15 +84,17 @@ def test_eps_of_zero_leaves_a_dead_unit_alone():
         lambda x: gradtx.scale_by_adadelta(x, eps=0.1),
     ],
 )
+@pytest.mark.exhaustive
 def test_two_derivatives_by_a_hyperparameter_that_is_zero(build):
     gradients = stack([grads | {"dead": 0.0} for grads in draws(3, float)])
 
     def total(x):
         return sum(jnp.sin(u + 1).sum() for u in last_output(build(x), gradients)[0].values())
 
-    slope = jax.jit(jax.grad(total))
-    assert_close(slope(0.0), central_differences(jax.jit(total), 0.0), 1e-6, 1e-8)
-    assert_close(jax.grad(slope)(0.0), central_differences(slope, 0.0), 1e-6, 1e-8)
+    # One type for every point, so that each function is compiled once.
+    zero, slope = np.float64(0), jax.jit(jax.grad(total))
+    assert_close(slope(zero), central_differences(jax.jit(total), zero), 1e-6, 1e-8)
+    assert_close(jax.jit(jax.grad(slope))(zero), central_differences(slope, zero), 1e-6, 1e-8)
 
 
 @pytest.mark.usefixtures("x64")

@@ -96,6 +96,7 @@ def test_matches_optax(index):
 
 @pytest.mark.usefixtures("x64")
 @every_schedule
+@pytest.mark.exhaustive
 def test_is_differentiable_by_every_peak_length_and_knot(index):
     schedule = both(gradtx)[index]
     total = jax.jit(lambda s: jnp.sum(jnp.cos(STEPS) * jax.vmap(s)(STEPS)))
