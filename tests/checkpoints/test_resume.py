@@ -8,12 +8,14 @@ import pytest
 from flax import serialization
 
 import gradtx
-from tests.checkpoints.released import CASES
+from tests.checkpoints.released import CASES, EXTRA_CASES
 from tests.checkpoints.stores import STORES, every_store
 from tests.contract import catalogue
 from tests.support import assert_close, draw, draws, step, train
 
 QUICK = {"add_noise", "muon", "bfloat16 params", "complex params", "frozen and partitioned"}
+# test_released.py loads the aliases' states too.
+RESUMED = sorted({*catalogue.REPRESENTATIVES, *EXTRA_CASES, *QUICK})
 ADAM = gradtx.adam(0.1)
 
 
@@ -22,7 +24,7 @@ def assert_identical(actual, expected):
     chex.assert_trees_all_equal(*map(serialization.to_state_dict, (actual, expected)), strict=True)
 
 
-@pytest.mark.parametrize("case", [catalogue.case(c, c, quick=c in QUICK) for c in CASES])
+@pytest.mark.parametrize("case", [catalogue.case(c, c, quick=c in QUICK) for c in RESUMED])
 def test_every_transformation_resumes_through_every_store(case, tmp_path):
     tx, dtype = CASES[case]
     gradients = draws(5, dtype)
