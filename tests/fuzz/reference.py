@@ -23,6 +23,10 @@ class Step:
     """The leaves that a conditional freeze has stopped so far."""
     leaf_counts: dict | None = None
 
+    def branch(self):
+        """A copy whose conditional freezes do not reach the links outside."""
+        return dataclasses.replace(self, held=set(self.held))
+
 
 def make(spec, params):
     return LINKS[spec.name](spec, params)
@@ -256,7 +260,13 @@ class cautious(Link):
 
 class graft(Link):
     def update(self, grads, params, step):
-        directions, lengths = (link(grads, params, step) for link in self.inner)
+        # The two run side by side, so neither comes after the other's freeze.
+        left, right = step.branch(), step.branch()
+        directions, lengths = (
+            self.inner[0](grads, params, left),
+            self.inner[1](grads, params, right),
+        )
+        step.held |= left.held | right.held
         sign = -1 if self.spec["flip"] else 1
         return {
             k: sign * u * norm(lengths[k]) / norm(u) if norm(u) else u
@@ -299,11 +309,11 @@ class sam(_Restarting):
         for k in grads:
             self.state.setdefault(k, params[k])
         if phase < self.spec["period"] - 1:
-            # A copy, since what the adversary freezes is frozen for it alone.
-            climbs = self.inner[1](grads, params, dataclasses.replace(step, held=set(step.held)))
+            climbs = self.inner[1](grads, params, step.branch())
             return zeros(grads) | {k: -u for k, u in climbs.items()}
         start = {k: self.state.pop(k) for k in grads}
-        updates = self.inner[0](grads, params | start, step)
+        # A leaf that the optimizer holds still must yet come back from the climb.
+        updates = self.inner[0](grads, params | start, step.branch())
         return {k: start[k] + u - params[k] for k, u in updates.items()}
 
 
