@@ -24,7 +24,6 @@ from gradtx.combinators.linesearch import value_and_grad_from_state
 from gradtx.combinators.lookahead import lookahead
 from gradtx.combinators.mechanic import mechanize
 from gradtx.combinators.monitoring import measure_with_ema, monitor, snapshot
-from gradtx.combinators.paired import LookaheadParams
 from gradtx.combinators.partition import (
     freeze,
     masked,
@@ -43,6 +42,7 @@ from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import data, static
 from gradtx.core.module.fields import decay_rate, hyper, number
 from gradtx.core.module.hyper import Decay, Hyper, Schedule
+from gradtx.core.paired import LookaheadParams
 from gradtx.core.rule import Rule
 from gradtx.core.state import State
 from gradtx.core.storage.slots import Slot

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import pytest
 
 import gradtx
+from gradtx.core.plan import make_plan
 from gradtx.core.state import unpack
-from gradtx.core.transformation import Foreign
 from tests.checkpoints.released import CASES
 from tests.contract.catalogue import public_factories, required_arguments
 from tests.support import ROOT, draw
@@ -80,15 +80,12 @@ def code_words(text):
 
 def state_entries():
     entries = collections.defaultdict(set)
-
-    def visit(link, node):
-        if link.stateful and not isinstance(link, Foreign):
-            entries[link.name] |= node.own.keys()
-        for pair in zip(link.parts, node.parts, strict=True):
-            visit(*pair)
-
     for tx, _ in CASES.values():
-        visit(tx, unpack(tx, jax.eval_shape(tx.init, draw(0)).links))
+        root = make_plan(tx)
+        node = unpack(root, jax.eval_shape(tx.init, draw(0)).links)
+        for plan, entry in root.entries(node).items():
+            if plan.tx.stateful:
+                entries[plan.tx.name] |= entry.keys()
     return entries
 
 

@@ -184,3 +184,16 @@ def test_an_equinox_module_as_a_schedule():
 def test_an_optax_link_that_cannot_take_none_is_named():
     with pytest.raises(ValueError, match=r"scale_by_adam was given None for params\['w'\]"):
         train(gradtx.chain(optax.scale_by_adam()), draw(0), [draw(1) | {"w": None}])
+
+
+@pytest.mark.parametrize("tx", [gradtx.flatten(gradtx.adam(0.1)), gradtx.chain(optax.adam(0.1))])
+def test_a_dropout_rate_that_has_state_but_no_gradient_is_named_with_the_cure(tx):
+    model = eqx.nn.Sequential([eqx.nn.Linear(1, 1, key=jax.random.key(0)), eqx.nn.Dropout()])
+    grads = eqx.filter_grad(lambda model: model[0].weight.sum())(model)
+    with pytest.raises(ValueError, match=r"None for params.layers\[1\].p, .*eqx.filter"):
+        train(tx, model, [grads])
+    filtered = train(tx, model, [grads], tx.init(eqx.filter(model, eqx.is_array)))[0]
+    frozen = train(gradtx.chain(gradtx.freeze("p"), tx), model, [grads])[0]
+    for end in (filtered, frozen):
+        assert end[1].p == 0.5
+        assert_close(end[0].weight, model[0].weight - 0.1)

@@ -109,7 +109,7 @@ def in_turns(
 
 
 def overwrite(
-    maths: Callable[[Array, Arrays, Any], Arrays],
+    maths: Callable[..., Arrays],
     g: Array,
     leaf: Any,
     stored_param: Any,
@@ -142,10 +142,10 @@ def _written_last(step: Callable[[Arrays], Arrays], slots: Arrays) -> Arrays:
     jaxpr, treedef = program.jaxpr, jax.tree.structure(shapes)
     new = jax.tree.unflatten(treedef, jaxpr_as_fun(program)(*jax.tree.leaves(slots)))
     inputs = jax.tree.unflatten(jax.tree.structure(slots), jaxpr.invars)
-    outputs = {
+    outputs: dict[str, Any] = {
         name: var
         for name, var in jax.tree.unflatten(treedef, jaxpr.outvars).items()
-        if isinstance(var, Var) and (name in slots or not var.aval.shape)
+        if isinstance(var, Var) and (name in slots or not jnp.ndim(new[name]))
     }
     ordered = {}
     for name in (name for name in outputs if name in slots and outputs[name].aval.shape):

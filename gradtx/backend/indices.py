@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.random import define_prng_impl
 
-_ADVICE = "row numbers of a SparseRows: use gradtx.tree, all_gather in place of psum, or .todense()"
+_ADVICE = "row numbers of a SparseRows: use gradtx.tree, its .rows and .values, or .todense()"
 _NOT_RANDOM: dict[str, Any] = dict.fromkeys(("seed", "split", "random_bits", "fold_in"))
 _IMPL = define_prng_impl(key_shape=(1,), name="gradtx_rows", tag=_ADVICE, **_NOT_RANDOM)
 

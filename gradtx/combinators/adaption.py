@@ -93,7 +93,7 @@ class adapt_learning_rate(GradientTransformation):
 
     def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
         inner = self.direction.update_state(grads, node.children[0], ctx.child())
-        directions = self.direction.compute_updates(grads, inner, ctx.child())
+        directions = ctx.child().updates_of(self.direction, grads, inner)
         previous, rates, bases = self._views(node, ctx)
         new_previous: Leaves = {}
         new_rates, new_bases = {}, {}
@@ -118,7 +118,7 @@ class adapt_learning_rate(GradientTransformation):
 
     def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
         _, rates, _ = self._views(node, ctx)
-        directions = self.direction.compute_updates(grads, node.children[0], ctx.child())
+        directions = ctx.child().updates_of(self.direction, grads, node.children[0])
         return {i: _step(rates[i if self.per_leaf else 0], d) for i, d in directions.items()}
 
     def _groups(self, leaves: Leaves) -> dict[int, Leaves]:

@@ -44,20 +44,20 @@ class Chain(GradientTransformation):
             inner = ctx.child(n)
             nodes[n] = self.links[n].update_state(inner.select(grads), nodes[n], inner)
             if n != active[-1]:
-                grads = self._through(n, grads, nodes, inner)
+                grads, ctx = self._through(n, grads, nodes[n], ctx)
         return node._replace(children=tuple(nodes))
 
     def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
-        for n in range(len(self.links)):
-            grads = self._through(n, grads, node.children, ctx.child(n))
+        for n, inner in enumerate(node.children):
+            grads, ctx = self._through(n, grads, inner, ctx)
         return grads
 
-    def _through(self, n: int, grads: Leaves, nodes: Sequence[Node], inner: Any) -> Leaves:
-        """The output of link n. A freeze that holds at this step holds for later links too."""
-        updates = self.links[n].compute_updates(inner.select(grads), nodes[n], inner)
-        for plan, node in zip(inner.plan.parent.children[:n], nodes, strict=False):
-            updates = plan.pause(updates, node) if plan.paused else updates
-        return updates
+    def _through(self, n: int, grads: Leaves, node: Node, ctx: Context) -> tuple[Leaves, Context]:
+        """Link n's output, and the context of later links, for which its freezes hold too."""
+        link, inner = self.links[n], ctx.child(n)
+        updates = inner.updates_of(link, grads, node)
+        frozen = link.frozen_now(node, inner.plan)
+        return updates, ctx.replace(frozen_now=(*ctx.frozen_now, *frozen)) if frozen else ctx
 
     def __repr__(self) -> str:
         shown = zip(self.names, self.links, strict=True) if self.names else self.links

@@ -11,6 +11,7 @@ from gradtx.combinators.gate import update_state_if, updates_if
 from gradtx.core.context import Context
 from gradtx.core.effects import Effect
 from gradtx.core.module.base import data, static
+from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation
 from gradtx.core.trees.layout import Leaves
@@ -47,8 +48,7 @@ class conditionally_mask(GradientTransformation):
         return Node(None, (child,), go)
 
     def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
-        inner = ctx.child()
-        return updates_if(node.aux, self.inner, inner.select(grads), node.children[0], inner)
+        return updates_if(node.aux, self.inner, grads, node.children[0], ctx.child())
 
 
 class conditionally_transform(conditionally_mask):
@@ -57,7 +57,12 @@ class conditionally_transform(conditionally_mask):
     A `freeze` inside holds its leaves still on the steps that apply it, and only on those.
     """
 
-    conditional = True
+    def frozen_leaves(self, plan: Plan) -> frozenset[int]:
+        return frozenset()
+
+    def frozen_now(self, node: Node, plan: Plan) -> list[tuple[Array, frozenset[int]]]:
+        frozen = plan.children[0].frozen
+        return [(node.aux, frozen)] * bool(frozen) + super().frozen_now(node, plan)
 
     def combine_effects(self, given: Effect, inner: list[Effect]) -> Effect:
         (applied,) = inner

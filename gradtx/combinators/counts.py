@@ -68,6 +68,9 @@ class Counted(GradientTransformation):
     def inner_count(self, state: Any, count: Array) -> Array:
         return state["applied"]
 
+    def is_restarting(self, state: Any) -> Any:
+        return self.period is not None and state["applied"] == 0
+
     def init_state(self, ctx: Context) -> Any:
         return {"applied": jnp.zeros((), jnp.int32)}
 

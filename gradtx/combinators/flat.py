@@ -38,9 +38,16 @@ class flatten(Wrapper):
         )
         return Layout(jax.ShapeDtypeStruct((size,), np.float32))
 
+    def frozen_leaves(self, plan: Plan) -> frozenset[int]:
+        return frozenset()
+
+    def frozen_now(self, node: Node, plan: Plan) -> list[Any]:
+        return []
+
     def inner_context(self, ctx: Context, inner: Context) -> Context:
         params = None if ctx.params is None else _joined(ctx.select(ctx.params), ctx.plan)
-        return Context(inner.plan, params, ctx.count, ctx.extra, bits=ctx.bits)
+        inputs = dict.fromkeys(inner.plan.leaves, inner.plan.layout.tree)
+        return Context(inner.plan, params, ctx.count, ctx.extra, inputs, bits=ctx.bits)
 
     def init_state(self, ctx: Context) -> Any:
         """Which leaves the vector holds, unless it is all of them in the tree's own order."""
@@ -68,7 +75,7 @@ class flatten(Wrapper):
         if not grads:
             return grads
         joined, order = _joined(grads, ctx.plan), _in_order(ctx.plan, grads)
-        updates = super().compute_updates(ctx.child().select(joined), node, ctx)
+        updates = super().compute_updates(joined, node, ctx)
         vector = updates[0] if updates else jnp.zeros_like(joined[0])
         pieces = jnp.split(vector, np.cumsum([grads[i].size for i in order])[:-1])
         return {

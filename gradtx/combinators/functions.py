@@ -21,7 +21,7 @@ from gradtx.numerics import widen
 class _Function(GradientTransformation):
     f: Callable[[Any, Any], Any] = static()
     _: KW_ONLY
-    returns: str | None = static(None, convert=as_returns)
+    returns: str | None = static(None, convert=as_returns)  # type: ignore[misc]
 
     decays = preserves_zero = zeroes = None
 

@@ -30,7 +30,7 @@ def update_state_if(
 def updates_if(go: Array, inner: Transformation, grads: Leaves, node: Node, ctx: Context) -> Leaves:
     """`inner`'s updates if `go`, and else zeros."""
     inner, grads, node, params = _derivative_if(go, (inner, grads, node, ctx.params))
-    updates = inner.compute_updates(grads, node, ctx.replace(params=params))
+    updates = ctx.replace(params=params).updates_of(inner, grads, node)
     return {i: zero_unless(go, update) for i, update in updates.items()}
 
 

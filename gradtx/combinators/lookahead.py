@@ -5,7 +5,6 @@ from jax import Array
 
 from gradtx.combinators.counts import as_counted
 from gradtx.combinators.gate import restart_if
-from gradtx.combinators.paired import update_pair
 from gradtx.core.context import Context
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import data, static
@@ -38,8 +37,7 @@ class lookahead(Rule):
 
     returns = "gradient"
     decays = False
-    needs_params = exact_params = True
-    update_pair = staticmethod(update_pair)
+    needs_params = exact_params = keeps_slow_params = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -42,7 +42,7 @@ class _Router(GradientTransformation):
         for n, tx in enumerate(self.children):
             inner = ctx.child(n)
             others = {i: g for i, g in grads.items() if i not in inner.plan.leaves}
-            grads = others | tx.compute_updates(inner.select(grads), node.children[n], inner)
+            grads = others | inner.updates_of(tx, grads, node.children[n])
         return grads
 
 
@@ -127,9 +127,9 @@ class freeze(GradientTransformation):
 
     mask: Any = static(convert=as_mask)
 
-    freezes = supports_sparse = True
+    supports_sparse = True
 
-    def acts_on(self, plan: Plan) -> frozenset[int]:
+    def frozen_leaves(self, plan: Plan) -> frozenset[int]:
         return plan.selected("mask")
 
     def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:

@@ -66,8 +66,12 @@ class sam(GradientTransformation):
     def flips_sign(self) -> bool | None:
         return self.optimizer.flips_sign
 
-    def moving_children(self, plan: Plan) -> list[Plan]:
-        return plan.children[:1]
+    def frozen_leaves(self, plan: Plan) -> frozenset[int]:
+        return plan.children[0].frozen
+
+    def frozen_now(self, node: Node, plan: Plan) -> list[Any]:
+        # A leaf that has climbed must come back, even if its real step is zero.
+        return []
 
     def combine_effects(self, given: Effect, inner: list[Effect]) -> Effect:
         down, up = inner
@@ -106,11 +110,11 @@ class sam(GradientTransformation):
     def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
         (outer, climber), down, up = node.children, ctx.child(0), ctx.child(1)
         if self.opaque_mode:
-            return self.optimizer.compute_updates(node.aux, outer, down)
+            return down.updates_of(self.optimizer, node.aux, outer)
         params, last = ctx.require_params(), node.aux
         cache = from_tree(node.state["cache"], grads, "the state", ctx)
         steps = updates_if(last, self.optimizer, grads, outer, down.replace(params=params | cache))
-        climbs = updates_if(~last, self.adv_optimizer, up.select(grads), climber, up)
+        climbs = updates_if(~last, self.adv_optimizer, grads, climber, up)
         return {
             i: jnp.where(last, cache[i] - widen(params[i]) + step, -climbs.get(i, 0))
             for i, step in steps.items()
@@ -123,7 +127,7 @@ class sam(GradientTransformation):
         for index in range(self.sync_period - 1):
             here = ctx.child(1).replace(params=params)
             node = self.adv_optimizer.update_state(here.select(grads), node, here)
-            steps = self.adv_optimizer.compute_updates(here.select(grads), node, here)
+            steps = here.updates_of(self.adv_optimizer, grads, node)
             params = params | {i: widen(params[i]) - step for i, step in steps.items()}
             tree = ctx.extra["grad_fn"](params_with(params, ctx), index)
             grads = from_tree(tree, grads, "the result of grad_fn", ctx)

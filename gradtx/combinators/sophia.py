@@ -64,7 +64,10 @@ class periodic_average(GradientTransformation):
     average: GradientTransformation = data()
     update_interval: int = integer()
 
-    def moving_children(self, plan: Plan) -> list[Plan]:
+    def frozen_leaves(self, plan: Plan) -> frozenset[int]:
+        return frozenset()
+
+    def frozen_now(self, node: Node, plan: Plan) -> list[Any]:
         return []
 
     def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:

@@ -11,6 +11,7 @@ from jax import Array
 
 from gradtx.core.module.hyper import Decay, Hyper, as_decay, is_setting, map_settings, value_at
 from gradtx.core.plan import Plan
+from gradtx.core.protocol import Node
 from gradtx.core.shards import Shards
 from gradtx.core.storage.vectors import PerLeaf
 from gradtx.core.trees.layout import CODES, Layout, Leaves, View
@@ -38,6 +39,8 @@ class Context:
     """For each sparse gradient, the places in its leaf that its values belong to."""
     stacked: Mapping[int, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
     """For each array that holds two leaves along its first axis, what maps a rule over them."""
+    frozen_now: tuple[tuple[Array, frozenset[int]], ...] = ()
+    """The leaves that earlier links hold still at this step, if the flag before them is true."""
     bits: int | None = None
     """How many bits rules store each element of a large slot in, if fewer than its type has."""
 
@@ -52,6 +55,13 @@ class Context:
     def select(self, leaves: Leaves) -> Leaves:
         """Those that the transformation works on."""
         return {i: leaf for i, leaf in leaves.items() if i in self.plan.leaves}
+
+    def updates_of(self, tx: Any, grads: Leaves, node: Node) -> Leaves:
+        """The output of this context's transformation, with zeros where a freeze holds now."""
+        updates = tx.compute_updates(self.select(grads), node, self)
+        for flag, held in (*self.frozen_now, *tx.frozen_now(node, self.plan)):
+            updates = updates | {i: jnp.where(flag, 0, updates[i]) for i in held & updates.keys()}
+        return updates
 
     def require_params(self) -> Leaves:
         if self.params is None:

@@ -43,8 +43,7 @@ def init(tx: Transformation, params: PyTree) -> State:
                 "NumPy array. For a state's shapes alone, use jax.eval_shape(tx.init, params)."
             )
     check_steps(plan)
-    node, placement = init_node(tx, ctx), Placement.of(plan)
-    return _packed(ctx.count, node, init_master_weights(plan), plan, placement)
+    return _packed(ctx.count, init_node(tx, ctx), init_master_weights(plan), plan)
 
 
 def update(
@@ -56,7 +55,7 @@ def update(
     gradients = Gradients(plan, grads, params is not None)
     given = gradients.values
     check_steps(plan)
-    node, placement = unpack(plan, state.links), Placement.of(plan)
+    node, placement = unpack(plan, state.links), _placement(plan)
     floats = None if params is None else plan.layout.floats
     count, shards = cast(state.count, jnp.int32), find_shards(given)
     ctx = Context(plan, floats, count, extra, shards=shards, sparse=gradients.sparse)
@@ -65,7 +64,10 @@ def update(
     for i in (i for i in given if floats is None and dtypes[i].itemsize < 4):
         # A step is for a parameter that has 32 bits, or it would have master weights.
         dtypes[i] = working_dtype(dtypes[i]) if effect_on(plan, i).kind == "step" else dtypes[i]
-    master = MasterWeights.of(state.unrounded, ctx)
+    has_16_bits = any(dtype.itemsize < 4 for dtype in dtypes.values()) or (
+        given and state.unrounded
+    )
+    master = MasterWeights(state.unrounded, ctx) if has_16_bits else None
     if floats is not None:
         floats = placement.inputs(floats, ctx.sparse) if placement else floats
         is_exact = master and any(link.exact_params for link in tx.walk())
@@ -84,13 +86,12 @@ def update(
     ctx = ctx.replace(inputs=given | first)
     node = tx.update_state(first, node, ctx)
     again = inputs(reread(ctx.select(given))) if plan.has_state_update else first
-    updates = tx.compute_updates(again, node, ctx.replace(final=True))
+    updates = ctx.replace(final=True).updates_of(tx, again, node)
 
-    updates = plan.pause(updates, node) if plan.paused else updates
     updates, masters = master.add(updates, floats) if master else (updates, state.unrounded)
     updates = {i: cast(update, dtypes[i]) for i, update in updates.items()}
     updates = placement.updates(updates, ctx.sparse) if placement else updates
-    state = _packed(increment(count), node, masters, plan, placement)
+    state = _packed(increment(count), node, masters, plan)
     return gradients.as_given(updates, dtypes), state
 
 
@@ -111,9 +112,13 @@ def uncompiled_init(tx: Transformation, params: PyTree) -> State:
 _beside = jax.jit(lambda params, small: jax.tree.map(jnp.copy, small), keep_unused=True)
 
 
-def _packed(count: Any, node: Node, masters: PyTree, plan: Plan, placement: Any) -> State:
+def _placement(root: Plan) -> Placement | None:
+    return Placement(root) if any(plan.tx.state_axes for plan in root.walk()) else None
+
+
+def _packed(count: Any, node: Node, masters: PyTree, plan: Plan) -> State:
     entries = plan.entries(node)
-    if placement:
+    if placement := _placement(plan):
         entries, masters = placement.entries(entries), placement.master_weights(masters)
     return State(count, pack(entries), masters)
 

@@ -2,10 +2,12 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Transformation
+
+T = TypeVar("T", bound=Transformation)
 
 
 class Answer(enum.IntEnum):
@@ -61,7 +63,7 @@ def ask_for_returns(tx: Transformation) -> str:
     return f"{tx.name} does not declare whether it returns a step. {how}"
 
 
-def check_is_direction(tx: Transformation) -> Transformation:
+def check_is_direction(tx: T) -> T:
     """Refuses a transformation that applies a learning rate, or may."""
     effect = Effect()
     for link in tx.walk():

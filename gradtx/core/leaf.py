@@ -134,7 +134,7 @@ def _opened(leaf: Leaf, g: Array) -> Leaf:
     real = real_dtype(g.dtype)
 
     def opened(x: Any) -> Array:
-        x = quantized.decoded(x) if isinstance(x, Mapping) else x
+        x = quantized.decoded(dict(x)) if isinstance(x, Mapping) else x
         return cast(x, storage_dtype(x.dtype, real)) if is_float(x) else x
 
     slots = {name: opened(x) for name, x in leaf.slots.items()}

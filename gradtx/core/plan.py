@@ -1,4 +1,4 @@
-"""An optimizer laid over a tree: each transformation with its leaves, labels and place in the state.
+"""An optimizer laid over a tree: each transformation with its leaves, labels and state key.
 
 The driver, `summary`, `meta` and `interop` all read this, and none works it out again.
 """
@@ -9,11 +9,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
-import jax.numpy as jnp
-
 from gradtx.core.protocol import Node, Transformation
 from gradtx.core.trees.labels import Labels
-from gradtx.core.trees.layout import Layout, Leaves, Path
+from gradtx.core.trees.layout import Layout, Path
 
 _NONE = frozenset[int]()
 
@@ -38,8 +36,6 @@ class Plan:
     children: list["Plan"] = dataclasses.field(default_factory=list)
     frozen: frozenset[int] = _NONE
     """The leaves that it always holds still."""
-    paused: frozenset[int] = _NONE
-    """Those that it holds still on some steps."""
     read: frozenset[int] = _NONE
     """Those whose gradients affect other leaves before any freeze, as in a norm."""
     has_state_update: bool = False
@@ -93,16 +89,6 @@ class Plan:
                 )
         return frozenset(i for i in self.leaves if labels[i])
 
-    def pause(self, updates: Leaves, node: Node) -> Leaves:
-        """The updates, with zeros where a freeze in here holds at this step only."""
-        if self.tx.conditional:
-            held = self.children[0].frozen & updates.keys()
-            updates = updates | {i: jnp.where(node.aux, 0, updates[i]) for i in held}
-        for child, inner in zip(self.children, node.children, strict=True):
-            if child.paused & self.paused:
-                updates = child.pause(updates, inner)
-        return updates
-
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.name}: {problem}")
 
@@ -133,8 +119,6 @@ def _expand(plan: Plan, seen: collections.Counter[Path]) -> None:
             found = labels.resolve(plan.layout, plan.leaves, what) if plan.layout.leaves else {}
             plan.labels[field] = found
     plan.has_state_update = tx.updates_state
-    if tx.freezes:
-        plan.frozen = tx.acts_on(plan)
     if tx.children:
         layout = tx.inner_layout(plan)
         for inner, leaves, name in zip(tx.children, tx.route(plan), tx.child_names(), strict=True):
@@ -142,18 +126,16 @@ def _expand(plan: Plan, seen: collections.Counter[Path]) -> None:
             plan.children.append(child := Plan(inner, plan, plan.name, layout, leaves, group))
             _expand(child, seen)
             plan.has_state_update |= child.has_state_update
-        moving = tx.moving_children(plan)
-        for child in plan.children if layout is plan.layout else ():
-            plan.read |= child.read - plan.frozen
-            if child in moving:
-                plan.paused |= child.paused | (child.frozen if tx.conditional else _NONE)
-                plan.frozen |= _NONE if tx.conditional else child.frozen
+    plan.frozen, frozen_before = tx.frozen_leaves(plan), _NONE
+    for child in (child for child in plan.children if child.layout is plan.layout):
+        plan.read |= child.read - frozen_before
+        frozen_before |= child.frozen & plan.frozen
     if tx.couples_leaves:
         plan.read |= plan.leaves - plan.frozen
 
 
 def _drop_frozen(plan: Plan, leaves: frozenset[int], layout: Layout) -> None:
-    """Takes a frozen leaf from every transformation that is not needed for a norm before the freeze."""
+    """Takes each frozen leaf out, except where a norm before the freeze needs it."""
     plan.layout, plan.leaves = layout, leaves - (plan.frozen - plan.read)
     routes, layout = plan.tx.route(plan), plan.tx.inner_layout(plan)
     for n, (child, route) in enumerate(zip(plan.children, routes, strict=True)):

@@ -60,6 +60,8 @@ class Transformation(Module):
     """Whether its gradients have a first axis of examples, which its output lacks."""
     takes_steps: ClassVar[bool] = False
     """Whether it takes its input for the step that the params are about to make."""
+    keeps_slow_params: ClassVar[bool] = False
+    """Whether its slot `slow` is the second half of optax's `LookaheadParams`."""
     stateful: ClassVar[Any] = False
     """Whether it has an entry of its own in the state. `None` if only `init_state` can tell."""
     couples_leaves: ClassVar[Any] = False
@@ -72,12 +74,8 @@ class Transformation(Module):
     """Whether each child's input is the output of the one before."""
     skips_steps: ClassVar[Any] = False
     """Whether its children are updated on some calls only, or restarted."""
-    freezes: ClassVar[bool] = False
-    """Whether it holds the leaves that it acts on still."""
     zeroes: ClassVar[Any] = False
     """Whether its output is always zero."""
-    conditional: ClassVar[bool] = False
-    """Whether its input passes by its child, unless its `aux` is true."""
     bypasses: ClassVar[bool] = False
     """Whether the leaves that it acts on pass by its child."""
 
@@ -156,9 +154,9 @@ class Transformation(Module):
         """The leaves whose sparse gradients it needs in full."""
         return frozenset() if self.supports_sparse else plan.leaves
 
-    def moving_children(self, plan: Plan) -> list[Plan]:
-        """The children whose output moves the params, so that a freeze in them holds outside."""
-        return plan.children
+    def frozen_leaves(self, plan: Plan) -> frozenset[int]:
+        """The leaves that it always holds still, so that nothing around it may move them."""
+        return frozenset().union(*(child.frozen for child in plan.children))
 
     def combine_effects(self, given: Effect, inner: list[Effect]) -> Effect:
         """What is known of a leaf's update, from its input and its children's outputs."""
@@ -188,6 +186,15 @@ class Transformation(Module):
         """The count that schedules read here and inside, when it is `count` outside."""
         return count
 
+    @classmethod
+    def has_slots(cls, entry: dict[str, Any]) -> bool:
+        """Whether a dict has any key of a slot of this class."""
+        return False
+
+    def is_restarting(self, state: Any) -> Any:
+        """Whether the next update starts the state in here afresh."""
+        return False
+
     def map_slots(self, function: Callable[[Array], Any], state: Any, plan: Plan) -> Any:
         """Its entry, with `function` applied to the arrays that grow with the params."""
         shapes = {getattr(leaf, "shape", ()) for leaf in plan.layout.leaves} - {()}
@@ -214,6 +221,11 @@ class Transformation(Module):
     def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
         """The updates, given the node that `update_state` returned."""
         raise NotImplementedError
+
+    def frozen_now(self, node: Node, plan: Plan) -> list[tuple[Array, frozenset[int]]]:
+        """The leaves that it holds still at this step, if the flag before them is true."""
+        pairs = zip(plan.children, node.children, strict=True)
+        return [held for child, inner in pairs for held in child.tx.frozen_now(inner, child)]
 
 
 def init_node(tx: Transformation, ctx: Context) -> Node:

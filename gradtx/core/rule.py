@@ -49,7 +49,7 @@ class Rule(GradientTransformation):
         returns: `"step"` if the rule applies a learning rate, `"direction"` if it is an
             optimizer's direction that awaits one, or `"gradient"` if it only adjusts its input.
         supports_sparse: Whether it updates just the rows that a sparse gradient names.
-        decays: The name of the hyperparameter by which it pulls the params towards zero, or `False`.
+        decays: The name of the hyperparameter that pulls the params towards zero, or `False`.
         needs_params: Whether the maths reads `leaf.param`.
         costly: Whether `accumulate` needs large temporaries.
 
@@ -71,7 +71,7 @@ class Rule(GradientTransformation):
     Array(-1., dtype=float32)
     """
 
-    returns = None
+    returns: ClassVar[Any] = None
     needs_params: ClassVar[bool] = False
     costly: ClassVar[bool] = False
 
@@ -255,7 +255,7 @@ class Rule(GradientTransformation):
 
     def _bind(self, leaves: Leaves, ctx: Context) -> dict[int, Self]:
         """For each leaf, the rule with that leaf's hyperparameters and labels at this step."""
-        values = dict(ctx.plan.labels)
+        values: dict[str, dict[int, Any]] = dict(ctx.plan.labels)
         for name, value in hyper_fields(self).items():
             resolve = ctx.decays if name in self._decay_fields else ctx.per_leaf
             values[name] = resolve(value, name, leaves)
@@ -302,10 +302,10 @@ class Rule(GradientTransformation):
         params = ctx.require_params() if self.needs_params else {}
         extra = {name: ctx.extra[name] for name in self.extra_args}
         summary, handed = node.aux or Aux(None, {})
-        outputs = {}
-        for n, (name, child) in enumerate(zip(self._child_fields, self.children, strict=True)):
-            inner = ctx.child(n)
-            outputs[name] = child.compute_updates(inner.select(grads), node.children[n], inner)
+        outputs = {
+            name: ctx.child(n).updates_of(self.children[n], grads, node.children[n])
+            for n, name in enumerate(self._child_fields)
+        }
         grads = {i: g for i, g in grads.items() if all(i in output for output in outputs.values())}
         reshaped, steps, calls = any(slot.like for slot in slots.values()), ctx.steps(grads), {}
         is_first = stage == "accumulate" or not (slots or self._defined - {"summarize"})

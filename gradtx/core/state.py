@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core.plan import Plan
@@ -76,11 +77,13 @@ def _search(group: Any, name: str) -> Iterator[Any]:
 
 
 def _is_entry(key: Any, value: dict[Any, Any]) -> bool:
-    """Whether a dict is one link's entry, and not a group of entries that may bear a link's name."""
+    """Whether a dict is one link's entry, and not a group that bears a link's name."""
     if (cls := _class_of(key)) is None or cls.stateful is False:
         return False
     nested = {k for k, x in value.items() if _class_of(k) and isinstance(x, dict | tuple)}
-    return not nested or cls.has_slots(value)
+    # `trace` has a slot of its own name, so a group of that name makes three in a row.
+    is_thrice = list(value) == [key] and isinstance(value[key], dict) and list(value[key]) == [key]
+    return not nested or (cls.has_slots(value) and not is_thrice)
 
 
 def _class_of(key: Any) -> Any:
@@ -115,7 +118,7 @@ def unpack(root: Plan, links: Mapping[str, Any]) -> Node:
             raise mismatch("has no", plan.key)
         return Node(entry, tuple(map(node, plan.children)))
 
-    result, groups = node(root), [((), links)]
+    result, groups = node(root), [(Path(), links)]
     for prefix, group in groups:
         for name, entry in group.items():
             if (path := (*prefix, name)) not in keys:
@@ -128,6 +131,10 @@ def unpack(root: Plan, links: Mapping[str, Any]) -> Node:
 def counts(root: Plan, state: State) -> dict[Plan, Any]:
     """The count that each transformation's schedules read at the next update."""
     found: dict[Any, Any] = {None: state.count}
-    for plan, entry in root.entries(unpack(root, state.links)).items():
+    entries = root.entries(unpack(root, state.links))
+    for plan, entry in entries.items():
         found[plan] = plan.tx.inner_count(entry, found[plan.parent])
+        for outer in plan.ancestors():
+            if (restarts := outer.tx.is_restarting(entries[outer])) is not False:
+                found[plan] = jnp.where(restarts, 0, found[plan])
     return found

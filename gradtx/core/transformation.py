@@ -16,6 +16,7 @@ from gradtx.core.effects import as_returns
 from gradtx.core.gradients import plan_for
 from gradtx.core.module.base import data, stable_method, static
 from gradtx.core.module.hyper import has_functions
+from gradtx.core.paired import is_pair, trained_half, update_pair
 from gradtx.core.protocol import Node, Transformation
 from gradtx.core.state import State, as_state, counts
 from gradtx.core.storage.quantized import SMALLEST_LEAF
@@ -43,7 +44,7 @@ class GradientTransformation(Transformation):
     @stable_method
     def init(self, params: PyTree) -> State:
         """The state before the first update."""
-        params = hide_constants(params.fast if self.paired_with(params) else params)
+        params = hide_constants(trained_half(self, params))
         tx, has_user_code = self._prepared[False]
         if has_user_code:
             # Traced first, so that a mask function which looks at values is refused.
@@ -59,8 +60,8 @@ class GradientTransformation(Transformation):
     ) -> tuple[PyTree, State]:
         """Turns gradients into updates, and returns them with the next state."""
         state = as_state(state, self.name)
-        if owner := self.paired_with(params):
-            return owner.update_pair(self, updates, state, params, extra)
+        if is_pair(self, params):
+            return update_pair(self, updates, state, params, extra)
         is_traced = isinstance(state.count, jax.core.Tracer)
         tx, has_user_code = self._prepared[params is None or is_traced]
         takes_functions = any(map(callable, extra.values()))
@@ -75,12 +76,6 @@ class GradientTransformation(Transformation):
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.init, self.update))
-
-    def paired_with(self, params: PyTree) -> Any:
-        """The link that takes these params as optax's `LookaheadParams`, if one does."""
-        if getattr(type(params), "_fields", None) != ("fast", "slow"):
-            return None
-        return next((link for link in self.walk() if hasattr(link, "update_pair")), None)
 
     @cached_property
     def _prepared(self) -> dict[bool, tuple[Transformation, bool]]:
@@ -102,7 +97,7 @@ class Wrapper(GradientTransformation):
         return Node(None, (self.inner.update_state(grads, node.children[0], ctx.child()),))
 
     def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
-        return self.inner.compute_updates(grads, node.children[0], ctx.child())
+        return ctx.child().updates_of(self.inner, grads, node.children[0])
 
 
 class Foreign(GradientTransformation):
@@ -111,7 +106,7 @@ class Foreign(GradientTransformation):
     init_fn: Callable[..., Any] = static()
     update_fn: Callable[..., Any] = static()
     _: KW_ONLY
-    returns: str | None = static(None, convert=as_returns)
+    returns: str | None = static(None, convert=as_returns)  # type: ignore[misc]
 
     stateful = decays = preserves_zero = zeroes = None
     couples_leaves = True

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradtx.core.driver import first_context
+from gradtx.core.paired import trained_half
 from gradtx.core.state import State, as_state, pack, unpack
 from gradtx.core.storage.records import plain, stored_like
 from gradtx.core.transformation import GradientTransformation
@@ -31,7 +32,7 @@ def convert_state(tx: GradientTransformation, state: State, params: PyTree) -> S
     dtype('int8')
     """
     state, start = as_state(state, "convert_state"), tx.init(params)
-    arrays = show_constants(hide_constants(params.fast if tx.paired_with(params) else params))
+    arrays = show_constants(hide_constants(trained_half(tx, params)))
     plan = first_context(tx, arrays).plan
     old, new = (plan.entries(unpack(plan, x.links)) for x in (plain(state), start))
     masters = {}

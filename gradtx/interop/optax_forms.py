@@ -46,7 +46,7 @@ _FORMS = {
     "monitor": _form("MonitorState", "measurements measure_states"),
     "prodigy_step": _form("ProdigyState", f"{_ESTIMATES} params0", "count"),
     "reduce_on_plateau": _form(
-        "ReduceLROnPlateauState", "scale best_value plateau_count cooldinner_count count avg_value"
+        "ReduceLROnPlateauState", "scale best_value plateau_count cooldown_count count avg_value"
     ),
     "sam": _form("SAMState", "steps_since_sync opt_state adv_state cache"),
     "scale_by_adadelta": _form("ScaleByAdaDeltaState", "e_g e_x"),

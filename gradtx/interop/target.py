@@ -12,6 +12,7 @@ from jax import Array
 from gradtx.core.context import Context
 from gradtx.core.driver import first_context
 from gradtx.core.module.hyper import Schedule, hyper_fields, is_setting
+from gradtx.core.paired import is_pair
 from gradtx.core.protocol import Node
 from gradtx.core.state import State, pack, unpack
 from gradtx.core.storage.records import plain
@@ -83,7 +84,7 @@ class Target:
         if not isinstance(tx, GradientTransformation):
             raise TypeError(f"{caller}: tx must be gradtx's optimizer, got a {type(tx).__name__}.")
         self.slow_params = None
-        if tx.paired_with(params):
+        if is_pair(tx, params):
             params, self.slow_params = params.fast, params.slow
         self._stored = tx.init(params)
         self._fresh = plain(self._stored)

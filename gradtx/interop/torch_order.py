@@ -58,8 +58,8 @@ def _by_order(theirs: list[TorchParam], order: Any, ctx: Context) -> list[tuple[
             continue
         if (key := key if isinstance(key, str) else int(key)) not in known:
             raise ctx.plan.error(
-                f"order has {key!r} for {ctx.plan.layout.describe(i)}, but the state_dict has no such "
-                f"parameter. It has {[p.name or p.index for p in theirs]}."
+                f"order has {key!r} for {ctx.plan.layout.describe(i)}, but the state_dict has no "
+                f"such parameter. It has {[p.name or p.index for p in theirs]}."
             )
         pairs.append((i, known[key]))
     return pairs
@@ -153,8 +153,8 @@ def arrange(paired: dict[int, TorchParam], transpose: Any, ctx: Context) -> None
                 ) from None
             if x.shape != ctx.plan.layout.leaves[i].shape:
                 raise ctx.plan.error(
-                    f"{where} has shape {ctx.plan.layout.leaves[i].shape}, but the state of {param} "
-                    f"has shape {x.shape}. Check order=, transpose= and the kind of optimizer."
+                    f"{where} has shape {ctx.plan.layout.leaves[i].shape}, but the state of "
+                    f"{param} has shape {x.shape}. Check order=, transpose= and the optimizer."
                 )
 
 

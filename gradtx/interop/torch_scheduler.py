@@ -85,4 +85,4 @@ def fill_plateau(
     site.put("scale", scales[0])
     site.put("best_value", as_numpy(scheduler["best"]))
     site.put("plateau_count", scheduler["num_bad_epochs"])
-    site.put("cooldinner_count", scheduler["cooldinner_counter"])
+    site.put("cooldown_count", scheduler["cooldown_counter"])

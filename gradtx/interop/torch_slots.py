@@ -130,7 +130,7 @@ def _complex_slots(site: Site, values: dict[str, Any], i: int) -> dict[str, Any]
         }
     if site.link.name not in ("trace", "averaged_sgd_step"):
         raise site.ctx.plan.error(
-            f"{site.ctx.plan.layout.describe(i)} is complex, and torch keeps a second moment for each "
-            "of its parts. Use gradtx.dialects.torch, or split_real_and_imaginary."
+            f"{site.ctx.plan.layout.describe(i)} is complex, and torch keeps a second moment "
+            "for each of its parts. Use gradtx.dialects.torch, or split_real_and_imaginary."
         )
     return values

@@ -51,12 +51,12 @@ class reduce_on_plateau(Rule):
     extra_args = ("value",)
 
     def shared(self) -> dict[str, ArrayLike]:
-        counts = dict.fromkeys(("plateau_count", "cooldinner_count", "seen"), np.int32(0))
+        counts = dict.fromkeys(("plateau_count", "cooldown_count", "seen"), np.int32(0))
         return {"scale": 1.0, "best_value": math.inf, "total": 0.0, **counts}
 
     def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
         total, seen = tree.total + loss_value(tree, self.name), increment(tree.seen)
-        mean, cooling = total / self.accumulation_size, tree.cooldinner_count > 0
+        mean, cooling = total / self.accumulation_size, tree.cooldown_count > 0
         improved = mean < (1 - self.rtol) * lax.stop_gradient(tree.best_value) - self.atol
         stalled = jnp.where(improved | cooling, 0, increment(tree.plateau_count))
         reduce = ~cooling & (stalled == self.patience.round().astype(stalled.dtype))
@@ -65,7 +65,7 @@ class reduce_on_plateau(Rule):
             "scale": jnp.maximum(jnp.where(reduce, self.factor, 1) * tree.scale, self.min_scale),
             "best_value": jnp.where(improved, mean, tree.best_value),
             "plateau_count": jnp.where(reduce, 0, stalled),
-            "cooldinner_count": jnp.where(cooling, tree.cooldinner_count - 1, rest),
+            "cooldown_count": jnp.where(cooling, tree.cooldown_count - 1, rest),
             "total": 0,
             "seen": 0,
         }

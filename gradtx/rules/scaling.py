@@ -85,7 +85,7 @@ class _Factor(Rule):
     """A multiplication, which may be a learning rate or may undo a loss scale."""
 
     _: KW_ONLY
-    returns: str | None = static(None, convert=as_returns)
+    returns: str | None = static(None, convert=as_returns)  # type: ignore[misc]
     _kind: str = dataclasses.field(default="factor", repr=False, metadata=static().metadata)
     """What its sign says. It stays when a traced value takes the place of a known one."""
 
@@ -104,7 +104,7 @@ class _Factor(Rule):
 
     @property
     def flips_sign(self) -> bool | None:
-        return None if self.returns is None else self.returns == "step"
+        return None if self.stages == ["factor"] else self.stages == ["step"]
 
 
 class scale(_Factor):
@@ -122,7 +122,7 @@ class scale(_Factor):
 
 
 class scale_by_schedule(_Factor):
-    """step_size_fn(n)·g, where n is the number of updates made so far. See `scale` for `returns`."""
+    """step_size_fn(n)·g, where n counts the updates made so far. See `scale` for `returns`."""
 
     step_size_fn: Hyper = hyper()
 

@@ -96,11 +96,11 @@ class warmup_cosine_decay_schedule(warmup_constant_schedule):
         super().__post_init__()
         warmup, total = self.warmup_steps, self.decay_steps
         is_known = not any(isinstance(x, jax.core.Tracer) for x in (warmup, total))
-        if is_known and np.any((total <= warmup) & (warmup > 0)):
+        if is_known and np.any(total < warmup):
             raise FieldError(
                 self.name,
                 "decay_steps",
-                f"must be above warmup_steps, which it includes. Got {total} and {warmup}.",
+                f"must be at least warmup_steps, which it includes. Got {total} and {warmup}.",
             )
 
     def after_warmup(self, step: Array) -> ArrayLike:

@@ -6,6 +6,7 @@ import jax
 
 from gradtx.core.driver import first_context
 from gradtx.core.effects import Answer, Effect, effect_on
+from gradtx.core.paired import trained_half
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.core.trees.leaves import hide_constants, show_constants
 from gradtx.summaries.storage import bytes_by_leaf, size_in_bytes
@@ -41,7 +42,7 @@ def summary(tx: Any, params: PyTree) -> Summary:
 
 def _rows(tx: GradientTransformation, params: PyTree) -> list[Row]:
     state = tx.init(params)
-    plan = first_context(tx, params.fast if tx.paired_with(params) else params).plan
+    plan = first_context(tx, trained_half(tx, params)).plan
     layout, rows = plan.layout, []
     sizes, trained = bytes_by_leaf(state, layout), layout.floats
     for i, leaf in enumerate(layout.leaves):

@@ -7,14 +7,14 @@ import numpy as np
 
 from gradtx.combinators.chain import Chain
 from gradtx.combinators.counts import Counted
-from gradtx.combinators.partition import Partition, masked
+from gradtx.combinators.partition import Partition, freeze, masked
 from gradtx.core.effects import Answer
 from gradtx.core.module.hyper import Schedule, is_setting
 from gradtx.core.plan import Plan
 from gradtx.core.trees.layout import Layout
 from gradtx.schedules import constant_schedule
 
-_UNLISTED = Chain, Partition, masked, Counted
+_UNLISTED = Chain, Partition, masked, freeze, Counted
 
 
 def _reaching(plan: Plan, i: int) -> Iterator[tuple[Plan, int]]:
@@ -28,9 +28,11 @@ def _reaching(plan: Plan, i: int) -> Iterator[tuple[Plan, int]]:
 def rules_of(root: Plan, i: int) -> tuple[str, ...]:
     """The names of the links that act on a leaf, in order."""
     plans = list(_reaching(root, i))
-    links = [plan.tx for plan, j in plans if j in plan.acts_on and not plan.tx.freezes]
+    links = [plan.tx for plan, j in plans if j in plan.acts_on]
     names = [tx.name for tx in links if not isinstance(tx, _UNLISTED) and tx.name[0] != "_"]
-    is_held = i in root.frozen or any(j in plan.paused for plan, j in plans)
+    is_held = i in root.frozen or any(
+        j in child.frozen for plan, j in plans for child in plan.children
+    )
     return (*names, "freeze") if is_held else tuple(names)
 
 

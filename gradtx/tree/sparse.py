@@ -50,7 +50,7 @@ class SparseRows:
     """
 
     rows: Any = _Rows()
-    values: Any
+    values: Any  # type: ignore[misc]
     shape: tuple[int, ...] | None = None
 
     def todense(self) -> Array:

@@ -134,3 +134,23 @@ def test_a_rule_that_is_nan_on_an_empty_state_has_a_meta_gradient_when_accumulat
         return scan_train(tx, 0.0, jnp.ones(2))[0]
 
     assert_close(jax.grad(end)(0.1), -2.0)
+
+
+@pytest.mark.parametrize(
+    "skipping",
+    [
+        lambda tx: gradtx.MultiSteps(tx, 8),
+        lambda tx: gradtx.apply_if_finite(tx, 1),
+        lambda tx: gradtx.conditionally_mask(tx, bool),
+        lambda tx: gradtx.sam(tx, tx),
+        lambda tx: gradtx.lookahead(tx, 2, 0.5, reset_state=True),
+    ],
+)
+def test_counts_for_each_leaf_belong_inside_whatever_skips_steps(skipping):
+    with pytest.raises(ValueError, match=r"would count the calls.*Put it inside"):
+        gradtx.count_per_leaf(gradtx.chain(skipping(gradtx.adam(0.1))))
+
+
+def test_there_they_count_the_updates():
+    tx = gradtx.MultiSteps(gradtx.count_per_leaf(gradtx.adam(0.1)), 8)
+    assert_close(scan_train(tx, 1.0, jnp.ones(24))[0], 0.7)

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import gradtx
-from tests.support import outputs, train
+from tests.support import assert_close, outputs, train
 
 PARAMS = {"body": {"bias": 1.0, "kernel": np.ones((1, 1), np.float32)}, "head": [1.0, 1.0]}
 BODY = [True, True, False, False]
@@ -113,6 +113,43 @@ def test_extra_arguments_can_be_masked_too():
     def add_offsets(grads, state, params=None, *, offsets):
         return jax.tree.map(jnp.add, grads, offsets), state
 
-    tx = gradtx.masked((lambda _: (), add_offsets), "head", mask_compatible_extra_args=True)
+    inner = gradtx.GradientTransformation(lambda _: (), add_offsets, returns="gradient")
+    tx = gradtx.masked(inner, "head", mask_compatible_extra_args=True)
     updates, _ = tx.update(PARAMS, tx.init(PARAMS), offsets=PARAMS)
     assert [u.item() for u in jax.tree.leaves(updates)] == [1, 1, 2, 2]
+
+
+AT_FIRST = gradtx.conditionally_transform(gradtx.freeze("a"), lambda step: step < 3)
+TWO = {"a": 1.0, "b": 1.0}
+
+
+def test_a_conditional_freeze_ends():
+    end, _ = train(gradtx.chain(AT_FIRST, gradtx.sgd(0.1)), TWO, [TWO] * 10)
+    assert_close(end, {"a": 0.3, "b": 0.0}, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda *links: gradtx.chain(AT_FIRST, *links),
+        lambda *links: gradtx.chain(gradtx.chain(AT_FIRST), gradtx.chain(*links)),
+        lambda *links: gradtx.lookahead(gradtx.chain(AT_FIRST, *links), 2, 1.0),
+    ],
+)
+def test_a_conditional_freeze_holds_against_later_decay_and_momentum(arrange):
+    tx = arrange(gradtx.add_decayed_weights(0.5), gradtx.sgd(0.1, momentum=0.9))
+    assert_close([u["a"] for u in outputs(tx, [TWO] * 4, TWO)], [0.0, 0.0, 0.0, -0.15])
+
+
+@pytest.mark.parametrize("reset_state", [False, True])
+def test_a_freeze_in_sams_adversary_holds_only_the_adversary(reset_state):
+    adversary = gradtx.chain(gradtx.freeze("a"), gradtx.sgd(0.5, 0.9))
+    tx = gradtx.sam(gradtx.sgd(0.1), adversary, reset_state=reset_state)
+    assert_close(train(tx, TWO, [TWO])[0], {"a": 1.0, "b": 1.5})
+    assert_close(train(tx, TWO, [TWO] * 2)[0], {"a": 0.9, "b": 0.9})
+    assert not gradtx.summary(tx, TWO)["a"].frozen
+
+
+def test_a_leaf_that_sam_holds_on_some_steps_comes_back_from_its_climb():
+    tx = gradtx.sam(gradtx.chain(AT_FIRST, gradtx.sgd(0.1)), gradtx.sgd(0.5))
+    assert_close(train(tx, TWO, [TWO] * 4)[0], {"a": 1.0, "b": 0.8})

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental.sparse import BCOO
 
 import gradtx
 from tests.checkpoints.stores import STORES
@@ -135,3 +136,18 @@ def test_bad_arguments_are_named():
         gradtx.quantize_state(ADAM, 4)
     with pytest.raises(ValueError, match="is no gradtx rule"):
         gradtx.quantize_state(optax.adam(0.1)).init(jnp.zeros(4096))
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize(("outlier", "tolerance"), [(1e2, 0.1), (1e4, 0.1), (1e8, 0.3)])
+def test_one_outlier_does_not_stop_its_neighbours(outlier, tolerance, bits):
+    gradients = jnp.full((2000, 4096), 0.01).at[0, 0].set(outlier)
+    end, _ = jax.jit(scan_train)(gradtx.quantize_state(ADAM, bits), jnp.zeros(4096), gradients)
+    assert_close(end[1:], np.full(4095, -2.0), tolerance)
+
+
+def test_single_elements_of_a_sparse_gradient_stay_lazy():
+    table, grads = jnp.zeros((64, 64)), BCOO((jnp.ones(1), jnp.array([[3, 5]])), shape=(64, 64))
+    params, state = train(SMALL, table, [table + 1])
+    moved = step(SMALL, params, state, grads)[0] != params
+    assert np.argwhere(moved).tolist() == [[3, 5]]

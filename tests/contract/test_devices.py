@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gradtx
-from gradtx.numerics.shards import Span, spanning
+from gradtx.backend.shards import Span, spanning
 from tests.contract.catalogue import (
     calls_the_loss,
     every_rule,

@@ -195,3 +195,28 @@ def test_exports_with_a_symbolic_shape(name):
     exported = jax.export.export(jax.jit(lambda params: one_step(gradtx, params)))(shape)
     params = jnp.arange(6.0).reshape(2, 3)
     assert_close(exported.call(params), one_step(optax, params))
+
+
+def test_a_traced_decay_of_zero_says_why_it_needs_the_params():
+    tx = gradtx.adamw(0.1, weight_decay=0.0)
+    with pytest.raises(ValueError, match=r"needs the params.*an argument of jit is not one"):
+        jax.jit(lambda tx, state: tx.update(1.0, state))(tx, tx.init(0.0))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_ref_is_refused_with_what_to_pass(wrap):
+    tx, values = gradtx.adam(0.1), {"w": jnp.ones(2)}
+    refs, state = jax.tree.map(jax.new_ref, values), tx.init(values)
+    for use in (
+        tx.init,
+        lambda p: tx.update(values, state, p),
+        lambda p: gradtx.apply_updates(p, p),
+    ):
+        with pytest.raises(TypeError, match=r"is a jax.Ref. Pass its value"):
+            wrap(use)(refs)
+
+
+def test_a_python_scalar_in_an_inner_state_can_be_restarted():
+    counting = lambda _: 0, lambda g, n, params=None: (g * (n + 1), n + 1)
+    tx = gradtx.lookahead(counting, 2, 1.0, reset_state=True)
+    assert train(tx, 0.0, [1.0] * 4)[0] == 1 + 2 + 1 + 2

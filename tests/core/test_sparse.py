@@ -232,3 +232,55 @@ def test_a_sharded_table(spec, kind):
 def test_a_misfit_is_named(grads, message):
     with pytest.raises(ValueError, match=rf"gradient of params\['w'\] {message}"):
         train(ADAMW, {"w": TABLE}, [{"w": grads}])
+
+
+G, H = (SparseRows(g.rows, g.values, TABLE.shape) for g in SPARSE[:2])
+tree = gradtx.tree
+ARITHMETIC = {
+    "add": lambda g, h: tree.add(g, h, g),
+    "add a dense one": lambda g, h: tree.add(g, TABLE),
+    "sub": tree.sub,
+    "scale": lambda g, h: tree.scale(2, g),
+    "add_scale": lambda g, h: tree.add_scale(g, -3, h),
+    "cast": lambda g, h: tree.cast(g, np.float32),
+    "mul": tree.mul,
+    "clip": lambda g, h: tree.clip(g, -0.5, 0.5),
+    "zeros_like": lambda g, h: tree.zeros_like(g),
+    "reductions": lambda g, h: [f(g) for f in (tree.sum, tree.max, tree.min, tree.size)],
+    "norms": lambda g, h: [tree.norm(g, 1), tree.norm(g, squared=True)],
+}
+
+
+@pytest.mark.parametrize("form", [lambda g: g, lambda g: BCOO.fromdense(dense(g))])
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_tree_arithmetic_gives_the_dense_result(name, form):
+    result = ARITHMETIC[name](form(G), form(H))
+    is_linear = name in ("add", "sub", "scale", "add_scale", "cast")
+    assert_close(
+        result.todense() if is_linear else result, ARITHMETIC[name](dense(G), dense(H)), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda g: jax.tree.map(lambda x: 2 * x, g),
+        lambda g: jax.tree.map(jnp.add, g, g),
+        lambda g: jax.vmap(lambda g: jax.lax.psum(g, "x"), axis_name="x")(g),
+        lambda g: optax.scale(2).update(g, ()),
+    ],
+    ids=["map", "add", "psum", "optax"],
+)
+def test_other_arithmetic_cannot_reach_the_row_numbers(use):
+    with pytest.raises(TypeError, match=r"row numbers of a SparseRows: use gradtx.tree"):
+        use(G)
+
+
+def test_rows_can_be_gathered_from_all_devices():
+    both = jax.tree.map(lambda *xs: jnp.stack(xs), G, H)
+
+    def total(g):
+        return SparseRows(*jax.lax.all_gather((g.rows, g.values), "x"), g.shape).todense()
+
+    gathered = jax.pmap(total, "x")(both)
+    assert_close(gathered[0], dense(G) + dense(H), atol=1e-6)

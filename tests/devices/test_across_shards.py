@@ -109,10 +109,11 @@ def test_other_peoples_links_work_where_they_can(tx):
     assert_close(mapped(gradtx.across_shards(tx, "x"))(PARAMS), first_update(tx, PARAMS))
 
 
-def test_a_misspelt_axis_is_named_and_no_axis_means_whole_leaves():
+def test_a_misspelt_axis_is_named_and_so_is_one_that_is_not_bound():
     with pytest.raises(ValueError, match=r"no axis 'z' here, only \['x'\]"):
         mapped(gradtx.across_shards(CLIP, "z"))(PARAMS)
-    assert_close(first_update(gradtx.across_shards(CLIP, "x"), PARAMS), first_update(CLIP, PARAMS))
+    with pytest.raises(ValueError, match=r"no axis 'x' here. Call update inside a shard_map"):
+        first_update(gradtx.across_shards(CLIP, "x"), PARAMS)
 
 
 def test_a_derivative_spans_the_shards():

@@ -13,10 +13,11 @@ from tests.support import assert_close, central_differences, draws, outputs, sta
 
 def last_output(tx, gradients):
     def body(state, g):
-        update, state = tx.update(g, state)
+        update, state = tx.update(g, state, params)
         return state, update
 
-    state, updates = jax.lax.scan(body, tx.init(jax.tree.map(lambda g: g[0], gradients)), gradients)
+    params = jax.tree.map(lambda g: g[0], gradients)
+    state, updates = jax.lax.scan(body, tx.init(params), gradients)
     return jax.tree.map(lambda u: u[-1], updates), state
 
 

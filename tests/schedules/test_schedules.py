@@ -176,3 +176,8 @@ def test_a_joined_function_gets_an_integer_count():
     table = jnp.array([5.0, 6.0])
     schedule = gradtx.join_schedules([lambda n: table[n]] * 2, [2])
     assert jax.jit(lambda s: s(jnp.arange(4)))(schedule).tolist() == [5, 6, 5, 6]
+
+
+def test_a_run_that_is_shorter_than_its_warmup_is_refused():
+    with pytest.raises(ValueError, match="decay_steps must be at least warmup_steps"):
+        gradtx.warmup_cosine_decay_schedule(0, 1, 100, 50)

@@ -1,9 +1,9 @@
-"""Master weights: float32 copies of 16-bit params, which keep the steps that are too small for them.
+"""Master weights: float32 copies of 16-bit params, which keep the steps too small for them.
 
 A step is added to the copy, and the update is the move that takes the parameter to the rounded sum.
 """
 
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,12 +45,6 @@ def init_master_weights(plan: Plan) -> Any:
 
 class MasterWeights:
     """`State.unrounded` during one update."""
-
-    @classmethod
-    def of(cls, trees: PyTree, ctx: Context) -> Self | None:
-        """`None` where no leaf has 16 bits."""
-        has_16_bits = any(p.dtype.itemsize < 4 for p in (ctx.params or {}).values())
-        return cls(trees, ctx) if has_16_bits or (ctx.plan.layout.leaves and trees) else None
 
     def __init__(self, trees: PyTree, ctx: Context) -> None:
         plan, self._ctx = ctx.plan, ctx

@@ -6,7 +6,7 @@ The driver places the state once, as it leaves a step, and XLA splits the arithm
 import functools
 import math
 from collections.abc import Container
-from typing import Any, Self
+from typing import Any
 
 import jax
 from jax import Array
@@ -25,10 +25,6 @@ _constrained = jax.jit(jax.lax.with_sharding_constraint, static_argnums=1, inlin
 
 class Placement:
     """What the `shard_state` links of one transformation ask for."""
-
-    @classmethod
-    def of(cls, root: Plan) -> Self | None:
-        return cls(root) if any(plan.tx.state_axes for plan in root.walk()) else None
 
     def __init__(self, root: Plan) -> None:
         self._root = root

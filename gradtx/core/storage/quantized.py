@@ -1,8 +1,8 @@
 """Slots in 8 or 16 bits: an integer code for each element, and a scale for each block.
 
 An element is ±scale·(code/largest code)⁴. That is fine near the block's largest element, and still
-spans the range of a squared gradient. A block with an outlier, beside which other elements would
-vanish, takes the 16th power instead, and says so by a negative scale.
+spans the range of a squared gradient. An outlier in a second moment would leave its neighbours no
+code, so such a block takes the 16th power of an unsigned code, and says so by a negative scale.
 """
 
 import math
@@ -27,8 +27,10 @@ SMALLEST_LEAF = 4096
 _BLOCK_SIZE, _LARGEST_BLOCK = 64, 512
 # Below this code, rounding a divisor down would make a step up to four times too long.
 _LEAST_DIVISOR = 3
-_FINE_CODE = 6
-"""A block keeps the 4th power while all its nonzero elements reach this code."""
+# A block keeps the 4th power while all its nonzero elements reach this code.
+_FINE_CODE = 16
+# The least divisor with the 16th power, as a share of the largest code.
+_LEAST_SHARE = 0.05
 _NO_DERIVATIVE = (
     "quantize_state cannot be differentiated through its state, since rounding has no useful "
     "derivative. Differentiate the optimizer without it, or use evolution strategies."
@@ -68,10 +70,11 @@ def _block_shape(x: Array) -> list[int]:
 def decoded(stored: Quantized) -> Array:
     """The values that codes and scales stand for."""
     codes, scales = _aligned(jnp.asarray(stored[CODES]), jnp.asarray(stored[SCALES]))
-    share = codes.astype(scales.dtype) * (1 / np.iinfo(codes.dtype).max)
-    scale = _spread(scales, codes)
-    size = _power(share, scale < 0) * abs(scale)
-    return sharded_like(jnp.where(codes < 0, -size, size), stored[CODES])
+    top, scale = np.iinfo(codes.dtype).max, _spread(scales, codes)
+    signed, steep = codes.astype(scales.dtype), scale < 0
+    share = jnp.where(steep, (signed + (top + 1)) * (1 / (2 * top + 1)), signed * (1 / top))
+    size = _power(share, steep) * abs(scale)
+    return sharded_like(jnp.where(share < 0, -size, size), stored[CODES])
 
 
 def _power(share: Array, steep: Array) -> Array:
@@ -100,17 +103,24 @@ def encoded(
         stays = (largest <= abs(old)) & (16 * largest > abs(old))
         largest = jnp.where(stays, abs(old), 2 * largest)
         threshold = jnp.where(changed, threshold, 0.5)
-    scales = jnp.where(smallest < (_FINE_CODE / top) ** 4 * largest, -largest, largest)
+    has_outlier = keep_nonzero & (smallest > 0) & (smallest < (_FINE_CODE / top) ** 4 * largest)
+    scales = jnp.where(has_outlier, -largest, largest)
     inverse = _spread(safe_divide(1, scales), x)
-    ratio, steep = abs(x) * abs(inverse), inverse < 0
-    below = jnp.floor(top * _fourth_root(jnp.where(steep, _fourth_root(ratio), ratio)))
-    low, high = (_power(code * (1 / top), steep) for code in (below, below + 1))
-    up = ratio > low + threshold * (high - low)
-    # float32 could not hold the 16th power of a smaller share.
-    floor = jnp.where(steep, max(_LEAST_DIVISOR, top // 128), _LEAST_DIVISOR)
-    least = ((x != 0) & keep_nonzero).astype(x.dtype) * floor.astype(x.dtype)
-    size = jnp.clip(below + up.astype(x.dtype), least, top)
-    codes = jnp.where(x < 0, -size, size).astype(like[CODES].dtype)
+    ratio, steep = abs(x) * abs(inverse), keep_nonzero is not False and inverse < 0
+
+    def either(if_steep: float, usually: float) -> Array:
+        return jnp.where(steep, *np.array([if_steep, usually], x.dtype))
+
+    levels, unit = either(2 * top + 1, top), either(1 / (2 * top + 1), 1 / top)
+    below = jnp.floor(levels * _fourth_root(jnp.where(steep, _fourth_root(ratio), ratio)))
+    low, high = (_power(code * unit, steep) for code in (below, below + 1))
+    # Rounding the coarsest codes up could make a step many times too long.
+    up = (ratio > low + threshold * (high - low)) & (below >= _LEAST_DIVISOR)
+    least = jnp.where(
+        (x != 0) & keep_nonzero, either(round(_LEAST_SHARE * 2 * top), _LEAST_DIVISOR), 0
+    )
+    size = jnp.clip(below + up.astype(x.dtype), least, levels)
+    codes = (jnp.where(x < 0, -size, size) - either(top + 1, 0)).astype(like[CODES].dtype)
     return _in_mapping_of(
         like, sharded_like(codes, like[CODES]), sharded_like(scales, like[SCALES])
     )
@@ -147,11 +157,13 @@ def _spread(scales: Array, x: Array) -> Array:
 
 
 def _extremes(x: Array, counts: tuple[int, ...]) -> Sequence[Array]:
-    """Each block's largest size, and its smallest that is not 0."""
-    sizes = abs(_in_blocks(x, counts))
-    nonzero = jnp.where(sizes == 0, jnp.inf, sizes)
-    within = range(1, sizes.ndim, 2)
-    return fused_reduce((sizes, 0, jnp.maximum), (nonzero, np.inf, jnp.minimum), axes=within)
+    """Each block's largest size, and its least element that is not 0."""
+    blocks = _in_blocks(x, counts)
+    nonzero, within = jnp.where(blocks == 0, jnp.inf, blocks), range(1, blocks.ndim, 2)
+    most, least = fused_reduce(
+        (blocks, 0, jnp.maximum), (nonzero, np.inf, jnp.minimum), axes=within
+    )
+    return jnp.maximum(most, -least), least
 
 
 def _dither(x: Array, step: Array) -> Array:
@@ -179,7 +191,7 @@ def put_rows(stored: Quantized, entries: Entries, values: Array, **rounding: Any
 
 
 def _bands(stored: Quantized, entries: Entries) -> tuple[Quantized, dict[str, Entries], Any]:
-    """The bands of blocks that hold some rows, where they lie, and each entry's place among them."""
+    """The bands of blocks that hold some entries, where they lie, and each entry's place there."""
     rows, count = entries.indices[:, 0], len(stored[SCALES])
     height = len(stored[CODES]) // count
     touched = jnp.unique(rows // height, size=min(len(rows), count + 1), fill_value=count)

@@ -21,7 +21,8 @@ T = TypeVar("T")
 SORTED = "sorted_by_path"
 UNKNOWN_ORDER = (
     "does not say in which order it lists the leaves. If gradtx 0.1.0 saved it for params in these "
-    "containers, use gradtx.convert_state(tx, state, params). If it is for dicts, pass dicts."
+    "containers, use gradtx.convert_state(tx, state, params). If it is for other "
+    "containers, restore the params into those."
 )
 
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from gradtx.numerics import working_dtype
-from gradtx.tree import PyTree, flatten
+from gradtx.tree import PyTree
 
 _TRACEABLE = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, float, int, complex)
 
@@ -94,7 +94,8 @@ def hide_constants(tree: PyTree) -> PyTree:
 
 def show_constants(tree: PyTree) -> PyTree:
     """The inverse of `hide_constants`. Numbers become arrays even if no `jit` came between."""
-    leaves, treedef = flatten(tree, lambda x: isinstance(x, Constant))
+    treedef: Any
+    leaves, treedef = jax.tree.flatten(tree, lambda x: isinstance(x, Constant))
     for i, x in enumerate(leaves):
         if isinstance(x, Constant):
             leaves[i] = x.value

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.core.plan import Plan, make_plan
+from gradtx.core.protocol import Transformation
 from gradtx.core.state import State, pack, unpack
 from gradtx.core.storage.master import master_weight
 from gradtx.core.storage.records import unpadded
@@ -26,19 +27,29 @@ class LookaheadParams(NamedTuple):
         return cls(params, jax.tree.map(lambda x: x.copy() if hasattr(x, "copy") else x, params))
 
 
+def is_pair(tx: Transformation, tree: PyTree) -> bool:
+    """Whether `tx` takes this tree for `LookaheadParams`, which may be optax's own."""
+    has_the_fields = getattr(type(tree), "_fields", None) == LookaheadParams._fields
+    return has_the_fields and any(link.keeps_slow_params for link in tx.walk())
+
+
+def trained_half(tx: Transformation, params: PyTree) -> PyTree:
+    return params.fast if is_pair(tx, params) else params
+
+
 def update_pair(
     tx: Any, grads: PyTree, state: State, params: Any, extra: dict[str, Any]
 ) -> tuple[PyTree, State]:
     """`tx.update` for `LookaheadParams`, whose slow half takes the place of the stored one."""
     layout, plan = Layout(params.slow), make_plan(tx)
-    owners = [each for each in plan.walk() if hasattr(each.tx, "update_pair")]
+    owners = [each for each in plan.walk() if each.tx.keeps_slow_params]
 
     def entries(state: State) -> dict[Plan, Any]:
         return plan.entries(unpack(plan, unpadded(state.links)))
 
     before = entries(state)
     before |= {owner: {"slow": _as_slow(before[owner]["slow"], layout)} for owner in owners}
-    grads = grads.fast if tx.paired_with(grads) else grads
+    grads = grads.fast if is_pair(tx, grads) else grads
     fast, state = tx.update(grads, state._replace(links=pack(before)), params.fast, **extra)
     moves = jax.tree.map(jnp.zeros_like, layout.view(fast, "lookahead: the fast params").present())
     for slow in (entries(state)[owner]["slow"] for owner in owners):

@@ -1,0 +1,64 @@
+"""Noise stays secret and independent, and no example can exceed its bound."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gradtx
+from tests.support import assert_close, outputs
+
+SECRET = 918273645
+
+
+@pytest.mark.parametrize("key", [SECRET, jax.random.key(SECRET), jax.random.PRNGKey(SECRET)])
+def test_printing_an_optimizer_hides_its_key(key):
+    tx = gradtx.dpsgd(0.1, 1.0, 1.0, key)
+    assert str(SECRET) not in f"{tx} {jax.tree.structure(tx)} {gradtx.hyperparameters(tx)}"
+
+
+@pytest.mark.parametrize("second_key", [0, jax.random.key(0)])
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda a, b: gradtx.partition({"a": a, "b": b}, {"a": "a", "b": "b"}),
+        lambda a, b: gradtx.chain(gradtx.masked(a, "a"), gradtx.masked(b, "b")),
+    ],
+)
+def test_two_rules_with_one_key_draw_independent_noise(arrange, second_key):
+    tx = arrange(*(gradtx.dpsgd(1.0, 1.0, 1.0, key) for key in (0, second_key)))
+    params = {"a": jnp.zeros(4000), "b": jnp.zeros(4000)}
+    noise = jax.tree.leaves(outputs(tx, [params] * 2, params))
+    assert_close(np.corrcoef(noise), np.eye(4), atol=0.06)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_an_example_that_is_not_finite_is_dropped_whole(bad):
+    grads = {"a": np.float32([bad, 0.3]), "b": np.float32([100, 0.4])}
+    expected = {"a": 0.3, "b": 0.4}
+    assert_close(gradtx.per_example_global_norm_clip(grads, 1.0), (expected, 1))
+    assert_close(gradtx.per_example_layer_norm_clip(grads, 1.0)[0], expected)
+    tx = gradtx.differentially_private_aggregate(1.0, 0.0, key=0)
+    assert_close(tx.update(grads, tx.init(expected))[0], {"a": 0.15, "b": 0.2})
+
+
+@pytest.mark.parametrize(
+    "clip", [gradtx.per_example_global_norm_clip, gradtx.per_example_layer_norm_clip]
+)
+def test_integer_gradients_are_clipped_as_floats(clip):
+    assert_close(clip(np.array([[3, 4], [6, 8]]), 1)[0], np.array([1.2, 1.6]))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gradtx.chain(gradtx.add_noise(1.0, 0.0, jax.random.key(0)), gradtx.adam(0.1)),
+        gradtx.dpsgd(0.1, 1.0, 1.0, 0, momentum=0.9),
+        gradtx.sophia(0.1),
+    ],
+    ids=lambda tx: tx.name,
+)
+def test_no_key_is_used_twice(tx):
+    expected = outputs(tx, [jnp.ones(2)] * 2, jnp.ones(2))
+    with jax.debug_key_reuse(True):
+        assert_close(jax.jit(lambda x: outputs(tx, [x] * 2, x))(jnp.ones(2)), expected)
