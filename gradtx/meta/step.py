@@ -95,7 +95,8 @@ class Step(Module):
             return step.update(carry, evaluation, batch)
 
         loss = evaluation.loss if self.update_reads_loss else None
-        read = Evaluation(evaluation.grads, loss, of_carry.model_state)
+        grads: Any = None if self.first_order else evaluation.grads
+        read = Evaluation(grads, loss, of_carry.model_state)
         direct, of_evaluation = vjp(update, (point, evaluation), (wanted, read), of_carry)
         if self.first_order or self.loss.has_foreign_derivatives:
             through_loss = vjp(

@@ -116,17 +116,8 @@ def followed_by_a_rate(tx, rate):
     return gradtx.chain(tx, gradtx.scale(rate))
 
 
-WRONGLY_REFUSED = pytest.mark.xfail(
-    reason="unroll's reverse pass differentiates by the gradients even where they are constants",
-    raises=TypeError,
-    strict=True,
-)
-
-
 @for_each([k for k, tx in TRANSFORMATIONS.items() if has_link(tx, "scale_by_galore")], {"galore"})
-@pytest.mark.parametrize(
-    "differentiate", [jax.jacfwd, pytest.param(jax.grad, marks=WRONGLY_REFUSED)]
-)
+@pytest.mark.parametrize("differentiate", [jax.jacfwd, jax.grad])
 def test_galore_has_first_order_derivatives(tx, differentiate):
     # These gradients do not depend on the params, so the first-order derivative is the true one.
     def linear_loss(params, slopes):
