@@ -55,7 +55,7 @@ def _draw(rng):
     has_gaps, is_complex = rng.random() < 0.3, rng.random() < 0.15
     without = ["undeclared"] if rng.random() < 0.8 else []
     without += ["flatten", "optax", "pair"] if has_gaps else []
-    without += ["foreign norm", "nonnegative"] if is_complex else []
+    without += ["foreign reduction", "nonnegative"] if is_complex else []
     grammar = Grammar(rng, paths, without)
     spec = grammar.wrapper(rng.choice(["step"] * 8 + ["direction", "gradient"]), 3)
     if has_gaps and rng.random() < 0.4 and not spec.contains(*predictions.SKIPPING):

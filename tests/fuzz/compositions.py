@@ -75,14 +75,15 @@ class Grammar:
                 return self.link("clip", "optax", "stateless", "tree_map", limit=0.8)
             case "norm":
                 # Inside the split, a function of the whole tree may not mix the parts.
-                vias = () if "foreign norm" in self.without else ("optax", "stateless")
+                vias = () if "foreign reduction" in self.without else ("optax", "stateless")
                 return self.link("clip_by_global_norm", *vias, limit=self.pick(1.0, 3.0))
             case "nans":
-                return self.link("zero_nans", "optax")
+                vias = () if "foreign reduction" in self.without else ("optax",)
+                return self.link("zero_nans", *vias)
             case "decay":
                 return self.decay(0.3, "rule", "rule", "optax", "stateless", "tree_map")
             case "trust":
-                vias = () if "foreign norm" in self.without else ("optax",)
+                vias = () if "foreign reduction" in self.without else ("optax",)
                 return self.link("scale_by_trust_ratio", "rule", *vias)
             case "scale":
                 return self.link("scale", "optax", factor=self.pick(1 / 3, 1.7))
