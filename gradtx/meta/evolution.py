@@ -123,10 +123,11 @@ def _estimate(
         pairs_at_once = as_integer(pairs_at_once, f"{name}: pairs_at_once", at_least=1)
     center = [strongly_typed(x) for x in leaves]
 
-    def run(sign: Array, noise: list[Array], start: Carry) -> tuple[Array, Carry]:
+    def run(sign: Array, noise: list[Array], start: Carry | None) -> tuple[Array, Carry]:
         moved = [x + (sign * sigma * e).astype(x.dtype) for x, e in zip(center, noise, strict=True)]
-        step = problem.step_with(treedef.unflatten(moved))
-        end, reports = plain_scan(Run(step, start, problem.data), problem.steps)
+        tx = treedef.unflatten(moved)
+        perturbed = Run(problem.step_with(tx), start or problem.start_with(tx), problem.data)
+        end, reports = plain_scan(perturbed, problem.steps)
         return as_loss(outer_loss(problem.result(end, reports)), f"{name}: outer_loss"), end
 
     def pair(given: tuple[Array, Particles | None]) -> tuple[Array, list[Array], Particles]:
@@ -134,7 +135,7 @@ def _estimate(
         keys = jax.random.split(key, len(center))
         noise = [jax.random.normal(k, x.shape, x.dtype) for k, x in zip(keys, center, strict=True)]
         both = jax.vmap(run, (0, None, None if old is None else 0))
-        values, runs = both(jnp.array([1.0, -1.0]), noise, old.runs if old else problem.start)
+        values, runs = both(jnp.array([1.0, -1.0]), noise, old and old.runs)
         total = [e / sigma + (old.noise[i] if old else 0) for i, e in enumerate(noise)]
         slope = (values[0] - values[1]) / 2
         return values.mean(), [slope.astype(e.dtype) * e for e in total], Particles(runs, total)

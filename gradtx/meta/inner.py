@@ -1,9 +1,11 @@
 """The inner optimizer, whichever library it comes from."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from gradtx.combinators.guards import apply_if_finite
 from gradtx.core.protocol import Transformation
@@ -31,6 +33,16 @@ class InnerOptimizer:
         if isinstance(self.tx, Foreign):
             return self.tx.init_fn(_floats_of(params)) if state is None else state
         return self.tx.init(params) if state is None else as_state(state, self.tx.name)
+
+    def count(self, state: Any) -> Any:
+        """The number of updates so far. optax's state may have several counts, or none."""
+        if not isinstance(self.tx, Foreign):
+            return state.count
+        leaves = jax.tree.leaves_with_path(state)
+        counts = [
+            x for path, x in leaves if jax.tree_util.keystr(path[-1:], simple=True) == "count"
+        ]
+        return functools.reduce(jnp.maximum, [x for x in counts if not jnp.ndim(x)], 0)
 
     @property
     def skips_nans(self) -> bool:

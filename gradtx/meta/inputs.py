@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.trees.layout import Layout, Leaves
 from gradtx.tree import PyTree
 
 
@@ -75,6 +76,32 @@ def as_loss(value: Any, what: str, advice: str = "") -> Array:
 def is_trainable(leaf: Any) -> bool:
     is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex)
     return is_number and jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+
+
+def trainable_leaves(params: PyTree) -> Leaves:
+    """The floats of the params as arrays, by position, less a module's settings and statistics."""
+
+    def without_settings(node: Any) -> Any:
+        if not _is_module(node):
+            return node
+        return jax.tree.map(drop_setting, node, is_leaf=lambda x: _is_from(x, "flax", "Variable"))
+
+    def drop_setting(x: Any) -> Any:
+        is_statistic = _is_from(x, "flax", "Variable") and not _is_from(x, "flax", "Param")
+        return jax.tree.map(lambda _: False, x) if is_statistic or type(x) is float else x
+
+    leaves = Layout(jax.tree.map(without_settings, params, is_leaf=_is_module)).leaves
+    return {i: strongly_typed(x) for i, x in enumerate(leaves) if is_trainable(x)}
+
+
+def _is_module(node: Any) -> bool:
+    return _is_from(node, "equinox", "Module") or _is_from(node, "flax", "Module")
+
+
+def _is_from(node: Any, package: str, name: str) -> bool:
+    """`isinstance`, for a class of a package that need not be installed."""
+    bases = type(node).__mro__
+    return any(cls.__name__ == name and cls.__module__.startswith(package + ".") for cls in bases)
 
 
 def strongly_typed(leaf: Any) -> Array:

@@ -1,5 +1,6 @@
 """Derivatives of a minimum, from the condition that its gradient is zero."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable
@@ -9,8 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradtx.core.effects import Answer, effect_on
 from gradtx.core.trees.layout import Layout
-from gradtx.meta.inputs import as_loss, check_options, is_trainable, strongly_typed
+from gradtx.meta.inputs import as_loss, check_options, trainable_leaves
+from gradtx.meta.minimizer import require_minimizer
 from gradtx.meta.problem import Problem, Unrolled
 from gradtx.meta.runtime import require
 from gradtx.meta.solvers import Matvec, Solver, conjugate_gradient
@@ -33,10 +36,6 @@ _NO_MINIMUM = (
 _CURVATURE = (
     "An implicit gradient needs a minimum, but the loss curves downwards here. Train for longer, "
     "or add damping."
-)
-_WEIGHT_DECAY = (
-    "implicit: weight decay in tx leads to a point that is not a minimum of the loss. Set it to 0, "
-    "and add a penalty to loss_fn."
 )
 _OPTIONS = "solver", "damping", "tolerance", "max_distance"
 _SMALLEST_SCALE = 1e-3
@@ -73,10 +72,12 @@ def implicit(
     problem = Problem("implicit", loss_fn, tx, params, batches, steps, state, key, has_aux)
     run = Run(problem.step, problem.start, problem.data)
     end, reports = untracked_scan(run, problem.steps)
-    decays = [getattr(p.tx, p.tx.decays) for p in problem.plan.walk() if p.tx.decays and p.decayed]
-    if decays:
-        decay = global_norm(lax.stop_gradient(decays))
-        end = end._replace(params=require(end.params, decay, 0, _WEIGHT_DECAY))
+    # A leaf whose step is always zero is a constant, and not a part of the minimum.
+    free = [effect_on(problem.plan, i).moves is not Answer.NO for i in problem.moving]
+
+    def with_constants(part: Arrays) -> Arrays:
+        new, pairs = iter(part), zip(free, problem.start.params, strict=True)
+        return [widen(next(new)) if flag else x for flag, x in pairs]
 
     def mean_loss(params: Arrays) -> Array:
         def at(step: tuple[Array, Arrays]) -> Array:
@@ -87,8 +88,12 @@ def implicit(
         indices = problem.start.index + jnp.arange(problem.steps, dtype=end.index.dtype)
         return lax.map(jax.checkpoint(at), (indices, problem.data)).mean()
 
-    solution = _minimum(mean_loss, end.params, lax.stop_gradient(problem.start.params), **options)
-    return problem.result(end._replace(params=solution), reports)
+    point, start = (
+        list(itertools.compress(lax.stop_gradient(problem.in_own_types(params)), free))
+        for params in (require_minimizer(problem, end.params, mean_loss), problem.start.params)
+    )
+    solution = _minimum(lambda part: mean_loss(with_constants(part)), point, start, **options)
+    return problem.result(end._replace(params=with_constants(solution)), reports)
 
 
 def at_minimum(loss: Callable[[PyTree], Array], params: PyTree, **options: Any) -> PyTree:
@@ -110,7 +115,7 @@ def at_minimum(loss: Callable[[PyTree], Array], params: PyTree, **options: Any) 
     """
     check_options("at_minimum", options, _OPTIONS)
     layout = Layout(params)
-    floats = {i: strongly_typed(x) for i, x in enumerate(layout.leaves) if is_trainable(x)}
+    floats = trainable_leaves(params)
 
     def all_params(leaves: Arrays) -> PyTree:
         return layout.replace(dict(zip(floats, leaves, strict=True)))

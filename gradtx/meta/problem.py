@@ -13,11 +13,18 @@ from gradtx.core.apply import apply_updates
 from gradtx.core.plan import make_plan
 from gradtx.core.trees.layout import Layout
 from gradtx.meta.inner import InnerOptimizer
-from gradtx.meta.inputs import as_loss, count_steps, is_trainable, strongly_typed
+from gradtx.meta.inputs import as_loss, count_steps, is_trainable, strongly_typed, trainable_leaves
 from gradtx.meta.step import Arrays, Carry, Evaluation, Report, Step, blank_evaluation
 from gradtx.meta.traced import Traced, on_mesh, trace
+from gradtx.numerics import round_to, straight_through, widen
 from gradtx.rules.scaling import conjugate
 from gradtx.tree import PyTree, flatten
+
+_MUTATED = (
+    "loss_fn changed the params in place, as batch statistics and dropout do in Flax NNX, and that "
+    "change would be lost. Use graph, params, rest = nnx.split(model, nnx.Param, ...), pass "
+    "model_state=rest, and have loss_fn merge them and return the new rest."
+)
 
 
 class Unrolled(NamedTuple):
@@ -53,9 +60,11 @@ class Problem:
         self.data = [jnp.asarray(x) for x in jax.tree.leaves(self.batches)]
         self.batch = [x[0] if len(x) else jnp.zeros_like(x, shape=x.shape[1:]) for x in self.data]
 
-        given = Layout(self.params)
-        floats = {i: strongly_typed(x) for i, x in enumerate(given.leaves) if is_trainable(x)}
-        self.layout = Layout(given.replace(floats))
+        given, floats = Layout(self.params), trainable_leaves(self.params)
+        self._all = Layout(given.replace(floats))
+        # The optimizer never sees a module's settings.
+        settings = [i for i, x in enumerate(given.leaves) if is_trainable(x) and i not in floats]
+        self.layout = Layout(self._all.replace(dict.fromkeys(settings)))
         self.tx = jax.tree.map(on_mesh, self.tx)
         optimizer = InnerOptimizer(self.tx, self.name)
         self.plan = make_plan(optimizer.tx, self.layout, floats)
@@ -63,18 +72,38 @@ class Problem:
         self.moving = sorted(self.plan.leaves)
         conjugates = [plan for plan in self.plan.walk() if isinstance(plan.tx, conjugate)]
         self._conjugated = {i for plan in conjugates for i in plan.outer_leaves}
+        self._is_new = self.state is None
         self.state = optimizer.start(self.layout.tree, self.state)
+        self._steps_before = 0 if self._is_new else optimizer.count(self.state)
 
         state, model_state = (
             [strongly_typed(x) for x in jax.tree.leaves(t)] for t in (self.state, self.model_state)
         )
-        start = Carry([floats[i] for i in self.moving], state, model_state, jnp.zeros((), "int32"))
-        self.start, self.step = self._settled(start)
+        # The loop holds 16-bit params as float32, since their derivatives add up small terms.
+        params = [widen(floats[i]) for i in self.moving]
+        self.start, self.step = self._settled(
+            Carry(params, state, model_state, jnp.zeros((), "int32"))
+        )
+
+    def in_own_types(self, moving: Arrays) -> Arrays:
+        """The leaves that move, or their gradients, in the types that the params came in."""
+        return [
+            x.astype(self.layout.leaves[i].dtype) for i, x in zip(self.moving, moving, strict=True)
+        ]
 
     def all_params(self, moving: Arrays) -> PyTree:
         """The params, from the leaves that move."""
-        changed = dict(zip(self.moving, moving, strict=True))
-        return self.layout.replace(changed)
+        return self._all.replace(dict(zip(self.moving, self.in_own_types(moving), strict=True)))
+
+    def start_with(self, tx: Any) -> Carry:
+        """The start with another optimizer's first state, which may hold its hyperparameters."""
+        if not self._is_new:
+            return self.start
+        state = jax.tree.leaves(InnerOptimizer(tx, self.name).start(self.layout.tree, None))
+        pairs = zip(state, map(jax.typeof, self.start.state), strict=True)
+        return self.start._replace(
+            state=[_widened(strongly_typed(x), kind, self._axes) for x, kind in pairs]
+        )
 
     def per_device(self, x: Array) -> Array:
         """x, free to differ between the devices of a `shard_map` that have runs of their own."""
@@ -103,7 +132,7 @@ class Problem:
 
         def tree_of(grads: Arrays, uphill: bool = True) -> PyTree:
             """`jax.grad` gives the conjugate of the way uphill, which `update` takes."""
-            paired = zip(self.moving, grads, strict=True)
+            paired = zip(self.moving, self.in_own_types(grads), strict=True)
             turned = {i: g.conj() if uphill and i not in self._conjugated else g for i, g in paired}
             return self.layout.build(turned)
 
@@ -113,21 +142,24 @@ class Problem:
 
         offered = {"value": evaluation.loss, "grad": tree_of(evaluation.grads, uphill=False)}
         offered |= {"value_fn": loss_of, "obj_fn": loss_of, "grad_fn": grad_of}
-        params, state = self.all_params(carry.params), _shaped_like(self.state, carry.state)
+        before = dict(zip(self.moving, self.in_own_types(carry.params), strict=True))
+        params, state = self.layout.replace(before), _shaped_like(self.state, carry.state)
         optimizer = InnerOptimizer(tx, self.name)
         updates, state = optimizer.update(tree_of(evaluation.grads), state, params, offered)
-        leaves = Layout(apply_updates(params, updates)).leaves
+        after, moves = Layout(apply_updates(params, updates)).leaves, self.layout.view(updates, "")
+        moved = [
+            _moved(x, after[i], moves[i]) for i, x in zip(self.moving, carry.params, strict=True)
+        ]
         state = _no_narrower(carry.state, jax.tree.leaves(state))
-        return Carry(
-            [leaves[i] for i in self.moving], state, evaluation.model_state, carry.index + 1
-        )
+        return Carry(moved, state, evaluation.model_state, carry.index + 1)
 
     def _loss(self, carry: Carry, batch: Arrays) -> tuple[Array, tuple[Arrays, Arrays]]:
         arguments = {"params": self.all_params(carry.params), "batch": self.batch_tree(batch)}
         if self.model_state is not None:
             arguments["model_state"] = _shaped_like(self.model_state, carry.model_state)
         if self.key is not None:
-            arguments["key"] = jax.random.fold_in(self.key, carry.index)
+            arguments["key"] = jax.random.fold_in(self.key, self._steps_before + carry.index)
+        before = jax.tree.leaves(arguments["params"])
         try:
             returned = self.loss_fn(*arguments.values())
         except (TypeError, ValueError) as error:
@@ -135,6 +167,8 @@ class Problem:
             call = f"loss_fn({', '.join(arguments)})"
             error.add_note(f"{self.name} calls {call}, where one step's batch is {shapes}.")
             raise
+        if list(map(id, before)) != list(map(id, jax.tree.leaves(arguments["params"]))):
+            raise ValueError(f"{self.name}: {_MUTATED}")
         loss, model_state, aux = self._unpacked(returned)
         aux, self._aux_shape = flatten(aux)
         model_state = _no_narrower(carry.model_state, jax.tree.leaves(model_state))
@@ -171,6 +205,14 @@ class Problem:
         update = trace(lambda *args: self._update(tx, *args), carry, evaluation, self.batch)
         optimizer = InnerOptimizer(tx, self.name)
         return Step(loss, update, optimizer.takes("value"), optimizer.skips_nans)
+
+
+def _moved(held: Array, new: Array, update: Array | None) -> Array:
+    """A parameter's new value as the loop holds it, with derivatives in that precision."""
+    if new.dtype == held.dtype:
+        return new
+    exact = round_to(widen(new), new.dtype)
+    return straight_through(exact, held if update is None else held + widen(update))
 
 
 def _shaped_like(tree: PyTree, leaves: Arrays) -> PyTree:

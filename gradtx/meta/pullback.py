@@ -29,7 +29,7 @@ def with_pullback(
     Args:
         function: What is computed, and what forward mode differentiates.
         recording: Takes `(point, wanted)`. Returns the result, and a record for the reverse pass.
-        pullback: Takes `(point, record, wanted, cotangents)`, and acts like `partial.pull`.
+        pullback: Takes `(point, record, wanted, cotangents)`, and acts like `partial.vjp`.
     """
 
     def rule(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[PyTree, PyTree]:

@@ -9,10 +9,17 @@ from jax.interpreters.ad import zeros_like_aval
 
 from gradtx.core.module.base import Module, data, static
 from gradtx.meta.partial import add, floats, vjp
+from gradtx.meta.runtime import require
 from gradtx.meta.traced import Traced
+from gradtx.numerics import safe_divide
 from gradtx.tree import PyTree, all_finite, zeros_like
 
 Arrays = list[Any]
+
+NOT_REPEATABLE = (
+    "unroll: a derivative replays steps, but loss_fn gets other values from a callback each time. "
+    "Pass the data as batches, or make the callback a pure function of the batch."
+)
 
 
 class Carry(NamedTuple):
@@ -88,6 +95,11 @@ class Step(Module):
     ) -> tuple[Self, Carry, Arrays]:
         """The cotangents of the part `wanted` of `(self, carry, batch)`."""
         of_carry, of_report = cotangents
+        if self.loss.callbacks:
+            first, again = lax.stop_gradient((evaluation.loss, self.loss(carry, batch)[0]))
+            gap = jnp.where(jnp.isfinite(first), safe_divide(abs(again - first), abs(first)), 0)
+            limit = float(jnp.finfo(gap.dtype).eps) ** 0.5
+            carry = carry._replace(params=require(carry.params, gap, limit, NOT_REPEATABLE))
         point = self, carry, batch
 
         def update(arguments: PyTree) -> Carry:

@@ -34,6 +34,11 @@ class Traced(Module):
         """Whether it has a derivative rule from outside JAX, which need not be a true one."""
         return any(map(_is_foreign, equations(self.jaxpr)))
 
+    @property
+    def callbacks(self) -> list[Any]:
+        """The equations whose results come from the host."""
+        return [e for e in equations(self.jaxpr) if "callback" in e.primitive.name and e.outvars]
+
     def reads(self, results: PyTree) -> list[bool]:
         """Which leaves of the arguments the results depend on, given a flag for each result."""
         return partial_eval.dce_jaxpr_consts(self.jaxpr, jax.tree.leaves(results))[2]

@@ -15,7 +15,7 @@ from gradtx.meta.partial import fill, floats, only
 from gradtx.meta.problem import Problem
 from gradtx.meta.step import Arrays, Carry
 from gradtx.meta.unconstrained import Learnable
-from gradtx.tree import PyTree, vdot, zeros_like
+from gradtx.tree import PyTree, vdot
 
 
 class Tuner(NamedTuple):
@@ -73,7 +73,6 @@ def online(
         discount: The factor by which a step's effect fades with each later step. At 0 only the
             last step counts, as in hypergradient descent, and at 1 the gradient is exact.
         tuner: An earlier result's `tuner`, to go on from there with its `tx`, params and state.
-            A `key` must then be a new one.
 
     >>> tx = gradtx.meta.learnable(gradtx.sgd(1e-4), "learning_rate")
     >>> result = gradtx.meta.online(lambda p, _: p**2, tx, 1.0, steps=90, outer=gradtx.adam(0.1))
@@ -91,11 +90,18 @@ def online(
         "online", loss_fn, tx, params, batches, steps, state, key, has_aux, model_state
     )
     numbers, as_tx = ravel_pytree(tx)
+
+    def directions(numbers: Array) -> Array:
+        return jnp.eye(len(numbers), dtype=numbers.dtype) + jnp.zeros_like(numbers)
+
     if tuner is None:
-        blank = jax.tree.map(
-            lambda x: lax.broadcast(x, numbers.shape), zeros_like(floats(problem.start))
-        )
-        tuner = Tuner(outer.init(tx), blank)
+
+        def of_start(direction: Array) -> Carry:
+            return jax.jvp(
+                lambda x: floats(problem.start_with(as_tx(x))), (numbers,), (direction,)
+            )[1]
+
+        tuner = Tuner(outer.init(tx), jax.vmap(of_start)(directions(numbers)))
 
     def objective(carry: Carry, batch: Arrays) -> Array:
         if outer_loss is None:
@@ -118,8 +124,9 @@ def online(
         slope = jax.grad(lambda part: objective(fill(part, carry), batch))(read)
         uphill = jax.tree.map(jnp.conj, slope)
         gradient = jax.vmap(lambda lane: vdot(uphill, only(lane, read)))(influence)
-        directions = jnp.eye(len(numbers), dtype=numbers.dtype) + jnp.zeros_like(numbers)
-        influence, (carry, report) = jax.vmap(along, out_axes=(0, None))(influence, directions)
+        influence, (carry, report) = jax.vmap(along, out_axes=(0, None))(
+            influence, directions(numbers)
+        )
 
         now, gradient = as_tx(numbers), as_tx(gradient.astype(numbers.dtype))
         updates, outer_state = outer.update(gradient, outer_state, now)

@@ -10,8 +10,9 @@ from jax import Array
 
 from gradtx.meta.inputs import as_integer
 from gradtx.meta.problem import Problem, Unrolled
-from gradtx.meta.step import Run
+from gradtx.meta.step import NOT_REPEATABLE, Run
 from gradtx.meta.sweep import checkpointed_scan, untracked_scan
+from gradtx.numerics import refuse_derivatives
 from gradtx.tree import PyTree
 
 
@@ -38,11 +39,12 @@ def unroll(
         loss_fn: `loss_fn(params, batch[, model_state][, key]) -> loss[, model_state][, aux]`.
         tx: A transformation of gradtx's or optax's, or the result of `learnable`. A link that
             takes `value`, `grad`, `value_fn`, `obj_fn` or `grad_fn` is given them.
-        params: The start. Float arrays and Python floats are trained, and other leaves stay.
+        params: The start. Float arrays are trained, and so are Python floats outside an Equinox or
+            NNX module. Other leaves stay.
         batches: A tree of arrays with the steps on axis 0.
         steps: The number of steps where there is no data. `batch` is then `None`.
         state: The optimizer's state to start from. The default is `tx.init(params)`.
-        key: A PRNG key. Step t gets `jax.random.fold_in(key, t)`.
+        key: A PRNG key. Step t gets `jax.random.fold_in(key, t)`. t goes on from `state`'s count.
         has_aux: Whether `loss_fn` also returns a tree of arrays to collect.
         model_state: Arrays that `loss_fn` itself updates, such as batch statistics.
         truncate: Differentiate only this many last steps. Earlier ones, the start and earlier
@@ -68,6 +70,8 @@ def unroll(
         raise TypeError(f"unroll: memory_budget must be a number of bytes, got {memory_budget!r}.")
 
     run = Run(step, problem.start, problem.data)
+    if any(call.primitive.name == "io_callback" or not call.invars for call in step.loss.callbacks):
+        run = refuse_derivatives(run, NOT_REPEATABLE)
     if tracked == steps:
         return problem.result(*checkpointed_scan(run, steps, memory_budget))
     middle, early = untracked_scan(run, steps - tracked)

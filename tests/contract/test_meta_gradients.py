@@ -142,3 +142,49 @@ def test_what_is_refused_still_has_one_steps_derivative_by_a_later_rate(tx):
         return score(step(whole, params, whole.init(params), draw(1, jnp.result_type(float)))[0])
 
     assert_true_slopes_in_both_widths(loss, 0.5)
+
+
+STEPPERS = ["sgd(momentum,nesterov)", "adamw", "lamb", "MultiSteps", "lookahead", "rmsprop"]
+
+
+@for_each(STEPPERS, quick=())
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.jacfwd])
+def test_16_bit_params_on_a_curved_loss_have_float64s_derivatives(tx, differentiate):
+    def loss(factor, dtype):
+        def curved(params, _):
+            return jnp.sum(jnp.cosh(params.astype(factor.dtype) - 2))
+
+        slow = gradtx.chain(tx, gradtx.scale(factor / 300))
+        end = gradtx.meta.unroll(curved, slow, jnp.array([0.5, 1], dtype), steps=600).params
+        return end.astype(factor.dtype).sum()
+
+    expected = central_differences(jax.jit(lambda x: loss(x, float)), 1.0)
+    with jax.enable_x64(False):
+        slope = jax.jit(differentiate(lambda x: loss(x, jnp.bfloat16)))(jnp.ones(()))
+    assert_close(slope, expected, rtol=0.03)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "field"),
+    [("prodigy", "estim_lr0"), ("dadapt_adamw", "estim_lr0"), ("mechanize", "s_init")],
+)
+def test_online_tuning_and_evolution_see_what_acts_through_init(name, field):
+    tx, start = gradtx.meta.learnable(TRANSFORMATIONS[name], field), draw(0, float)
+    given = {"loss_fn": inner_loss, "params": start, "steps": 3}
+
+    def last_loss(run):
+        return run.losses[-1]
+
+    expected = central_differences(
+        jax.jit(lambda tx: last_loss(gradtx.meta.unroll(tx=tx, **given))), tx
+    )
+    tuned = gradtx.meta.online(tx=tx, outer=gradtx.sgd(0.0), discount=1.0, **given)
+    assert_close(jax.tree.map(lambda x: x[-1], tuned.hypergradients), expected, rtol=1e-5)
+    options = {
+        "noise_key": jax.random.key(0),
+        "sigma": 1e-3,
+        "pairs": 2000,
+        "outer_loss": last_loss,
+    }
+    assert_close(gradtx.meta.antithetic_es(tx=tx, **given, **options).grad, expected, rtol=0.1)
