@@ -13,13 +13,13 @@ import numpy as np
 _GRADIENTS = """
 adaptive_grad_clip add_decayed_weights add_noise centralize clip clip_by_block_rms
 clip_by_global_norm identity keep_params_nonnegative normalize_by_update_norm reduce_on_plateau
-scale_by_param_block_norm scale_by_param_block_rms scale_by_trust_ratio set_to_zero zero_nans"""
+scale_by_param_block_norm scale_by_param_block_rms scale_by_trust_ratio zero_nans"""
 _DIRECTIONS = """
 ema scale_by_adadelta scale_by_adam scale_by_adamax scale_by_adan scale_by_amsgrad scale_by_belief
 scale_by_factored_rms scale_by_lbfgs scale_by_lion scale_by_novograd scale_by_radam scale_by_rms
 scale_by_rss scale_by_sign scale_by_sm3 scale_by_stddev scale_by_yogi trace"""
 _RETURNS = dict.fromkeys(_GRADIENTS.split(), "gradient")
-_RETURNS |= dict.fromkeys(_DIRECTIONS.split(), "direction")
+_RETURNS |= dict.fromkeys(_DIRECTIONS.split(), "direction") | {"set_to_zero": "zeros"}
 
 
 def kind_of_factor(value: Any) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from gradtx.combinators.chain import as_transformations, chain
 from gradtx.core.context import Context
+from gradtx.core.effects import ask_for_returns, effect_on
 from gradtx.core.module.base import data, static
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
@@ -105,13 +106,32 @@ class masked(_Router):
     inner: GradientTransformation = data(convert=as_transformation)
     mask: Any = static(convert=as_mask)
 
-    bypasses = True
-
     def acts_on(self, plan: Plan) -> frozenset[int]:
         return plan.leaves - plan.selected("mask")
 
     def route(self, plan: Plan) -> list[frozenset[int]]:
         return [plan.selected("mask")]
+
+    def check_plan(self, plan: Plan) -> None:
+        root, inside = plan.ancestors()[0], plan.children[0].leaves
+        if not plan.acts_on or plan.layout is not root.layout:
+            return
+        effects = [effect_on(plan.children[0], i) for i in inside]
+        undeclared = [effect.undeclared for effect in effects if effect.undeclared]
+        if not undeclared and all(effect.kind != "step" for effect in effects):
+            return
+        zeroed = [p.leaves for p in root.walk() if p.tx.zeroes or "zeros" in p.tx.stages]
+        for i in sorted(plan.acts_on.difference(root.frozen, *zeroed)):
+            end = effect_on(root, i)
+            # What acts on both sides of the mask cannot be the learning rate of one side only.
+            has_its_own = end.undeclared and not end.undeclared.leaves & inside
+            if end.kind != "step" and not has_its_own:
+                doubt = f" {ask_for_returns(undeclared[0].tx)}" if undeclared else ""
+                raise plan.error(
+                    f"{plan.layout.describe(i)} is outside the mask, so its raw gradient would "
+                    "become its update and climb the loss. To hold it still, use "
+                    f"chain(freeze(mask), tx); to give it another optimizer, use partition.{doubt}"
+                )
 
 
 class freeze(GradientTransformation):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from gradtx.backend.cpu import reread
 from gradtx.core.context import Context
-from gradtx.core.effects import check_steps, effect_on
+from gradtx.core.effects import effect_on
 from gradtx.core.gradients import Gradients, plan_for
 from gradtx.core.plan import Plan, make_plan
 from gradtx.core.protocol import Node, Transformation, init_node
@@ -42,7 +42,6 @@ def init(tx: Transformation, params: PyTree) -> State:
                 f"{tx.name}: {plan.layout.describe(i)} is a {type(leaf).__name__}, not a JAX or "
                 "NumPy array. For a state's shapes alone, use jax.eval_shape(tx.init, params)."
             )
-    check_steps(plan)
     return _packed(ctx.count, init_node(tx, ctx), init_master_weights(plan), plan)
 
 
@@ -54,7 +53,6 @@ def update(
     plan = plan_for(tx, grads, params)
     gradients = Gradients(plan, grads, params is not None)
     given = gradients.values
-    check_steps(plan)
     node, placement = unpack(plan, state.links), _placement(plan)
     floats = None if params is None else plan.layout.floats
     count, shards = cast(state.count, jnp.int32), find_shards(given)

@@ -108,36 +108,3 @@ def effect_on(
     source = {True: Answer.NO, None: Answer.UNKNOWN, False: Answer.YES}[tx.preserves_zero]
     moves = Answer.UNKNOWN if tx.zeroes is None else max(effect.moves, decays, source)
     return effect._replace(moves=moves, decays=max(effect.decays, decays))
-
-
-def check_steps(root: Plan) -> None:
-    """Refuses an optimizer that would add a raw gradient to the params, or take one for a step."""
-    plans = list(root.walk())
-    for n, plan in enumerate(plans):
-        if plan.tx.takes_steps and any(
-            "step" in later.tx.stages and later.leaves & plan.leaves for later in plans[n + 1 :]
-        ):
-            raise plan.error(
-                f"{plan.tx.name} reads the steps, so it must follow the learning rate."
-            )
-        if plan.tx.bypasses and plan.layout is root.layout and plan.acts_on:
-            _check_bypassed(plan, root)
-
-
-def _check_bypassed(plan: Plan, root: Plan) -> None:
-    inside = plan.children[0].leaves
-    effects = [effect_on(plan.children[0], i) for i in inside]
-    undeclared = [effect.undeclared for effect in effects if effect.undeclared]
-    if not undeclared and all(effect.kind != "step" for effect in effects):
-        return
-    for i in sorted(plan.acts_on):
-        end = effect_on(root, i, lambda plan, i: Answer.NO)
-        # What acts on both sides of the mask cannot be the learning rate of one side only.
-        has_its_own = end.undeclared and not end.undeclared.leaves & inside
-        if end.kind != "step" and end.moves is not Answer.NO and not has_its_own:
-            doubt = f" {ask_for_returns(undeclared[0].tx)}" if undeclared else ""
-            raise plan.error(
-                f"{plan.layout.describe(i)} is outside the mask, so its raw gradient would become "
-                "its update and climb the loss. To hold it still, use chain(freeze(mask), tx); to "
-                f"give it another optimizer, use partition.{doubt}"
-            )

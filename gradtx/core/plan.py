@@ -104,6 +104,8 @@ def make_plan(
     _expand(plan, collections.Counter())
     if any(each.frozen for each in plan.walk()):
         _drop_frozen(plan, plan.leaves, plan.layout)
+    for each in plan.walk():
+        each.tx.check_plan(each)
     return plan
 
 

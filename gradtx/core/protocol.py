@@ -58,8 +58,6 @@ class Transformation(Module):
     """Whether it subtracts params from each other, and so must see their master weights."""
     per_example: ClassVar[bool] = False
     """Whether its gradients have a first axis of examples, which its output lacks."""
-    takes_steps: ClassVar[bool] = False
-    """Whether it takes its input for the step that the params are about to make."""
     keeps_slow_params: ClassVar[bool] = False
     """Whether its slot `slow` is the second half of optax's `LookaheadParams`."""
     stateful: ClassVar[Any] = False
@@ -76,8 +74,6 @@ class Transformation(Module):
     """Whether its children are updated on some calls only, or restarted."""
     zeroes: ClassVar[Any] = False
     """Whether its output is always zero."""
-    bypasses: ClassVar[bool] = False
-    """Whether the leaves that it acts on pass by its child."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -157,6 +153,9 @@ class Transformation(Module):
     def frozen_leaves(self, plan: Plan) -> frozenset[int]:
         """The leaves that it always holds still, so that nothing around it may move them."""
         return frozenset().union(*(child.frozen for child in plan.children))
+
+    def check_plan(self, plan: Plan) -> None:
+        """Refuses a place in the finished plan where it would give wrong results."""
 
     def combine_effects(self, given: Effect, inner: list[Effect]) -> Effect:
         """What is known of a leaf's update, from its input and its children's outputs."""

@@ -118,6 +118,8 @@ class Rule(GradientTransformation):
             as_returns(self.returns)
         except ValueError as error:
             raise FieldError(self.name, "returns", str(error)) from None
+        if len(self.children) != len(self._child_fields):
+            raise ValueError(f"{self.name}: give each inner transformation a field of its own.")
         if self.decays and self.decays not in self._hyper_fields:
             problem = f"must name one of the hyperparameters {list(self._hyper_fields)}."
             raise FieldError(self.name, "decays", problem)

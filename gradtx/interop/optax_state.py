@@ -19,7 +19,7 @@ from gradtx.interop.optax_conversions import CONVERSIONS
 from gradtx.interop.optax_forms import form_of, form_with_fields, recognized
 from gradtx.interop.optax_level import Level
 from gradtx.interop.optax_pair import AS_IT_IS, Pair
-from gradtx.interop.target import Site, Target, named_parts
+from gradtx.interop.target import Site, Target, named_children
 from gradtx.tree import PyTree
 
 
@@ -104,7 +104,7 @@ class _Import:
         else:
             if site.schedules:
                 clock.needed_by = f"the schedule of {link.name}"
-            for part, inside in named_parts(site, groups):
+            for part, inside in named_children(site, groups):
                 self.visit(part, inside, level, clock)
             if isinstance(link, count_per_leaf):
                 clock.needed_by = link.name

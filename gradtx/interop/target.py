@@ -106,7 +106,7 @@ class Target:
         return self._stored._replace(count=placed_like(count, self._fresh.count), links=links)
 
 
-def named_parts(site: Site, groups: Path) -> Iterator[tuple[Site, Path]]:
+def named_children(site: Site, groups: Path) -> Iterator[tuple[Site, Path]]:
     """Each part, with the names of the `partition` groups and named links that it is in."""
     for part, name in zip(site.children, site.link.child_names(), strict=True):
         yield part, groups if name is None else (*groups, name)

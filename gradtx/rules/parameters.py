@@ -6,6 +6,7 @@ from jax import Array
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.fields import decay_rate, hyper
 from gradtx.core.module.hyper import Hyper
+from gradtx.core.plan import Plan
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
 
@@ -42,7 +43,14 @@ class average_params(Rule):
     returns = "gradient"
     decays = False
     needs_params = True
-    takes_steps = True
+
+    def check_plan(self, plan: Plan) -> None:
+        plans = list(plan.ancestors()[0].walk())
+        for later in plans[plans.index(plan) + 1 :]:
+            if "step" in later.tx.stages and later.outer_leaves & plan.outer_leaves:
+                raise plan.error(
+                    f"{self.name} reads the steps, so it must follow the learning rate."
+                )
 
     def slots(self) -> dict[str, Slot]:
         return {"average": Slot(lambda param: param)}

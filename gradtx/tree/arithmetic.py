@@ -228,7 +228,7 @@ def update_infinity_moment(
 def bias_correction(moment: PyTree, decay: ArrayLike, count: ArrayLike) -> PyTree:
     """m/(1 − decay^count)."""
     weight = total_weight(jnp.asarray(1 - decay, float), jnp.asarray(count))
-    return _map(lambda m: (m / weight).astype(jnp.result_type(m)), moment)
+    return _map(lambda m: (m / weight).astype(jnp.result_type(m, 1.0)), moment)
 
 
 def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: ArrayLike) -> PyTree:

@@ -64,8 +64,12 @@ def test_masking_a_whole_optimizer_is_refused_unless_the_rest_is_cared_for():
             ValueError, match=r"params\['head'\]\[0\] is outside .*freeze.*partition"
         ):
             tx.init(PARAMS)
-    for rest in (gradtx.freeze("head"), gradtx.masked(gradtx.set_to_zero(), "head")):
-        assert train(gradtx.chain(half, rest), PARAMS, [PARAMS])[0]["head"] == [1, 1]
+    zeros = [gradtx.masked(lib.set_to_zero(), "head") for lib in (gradtx, optax)]
+    for rest in (gradtx.freeze("head"), *zeros):
+        assert train(gradtx.chain(half, rest, optax.clip(1.0)), PARAMS, [PARAMS])[0]["head"] == [
+            1,
+            1,
+        ]
 
 
 @pytest.mark.parametrize("lib", [gradtx, optax])
