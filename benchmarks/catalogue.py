@@ -114,6 +114,9 @@ def run(tree, rounds, only=None):
         }
         for contestant in [*runs.values()] * STEPS:
             contestant()
+        if name == "rprop":
+            # optax makes each step one call late.
+            runs["optax"]()
         if shared:
             ends = (getattr(r.params, "fast", r.params) for r in runs.values())
             check_agreement(start, *ends, name, 0.02)

@@ -40,7 +40,8 @@ RECIPES = {
     "LAMB": Recipe(lambda lib: lib.lamb(RATE, weight_decay=0.1), 10),
     # Read g for the factors, for the clipping and for the step; read p for its size and the step.
     "Adafactor": Recipe(lambda lib: lib.adafactor(RATE), 6),
-    "Adan": Recipe(lambda lib: lib.adan(RATE), 11),
+    # optax has 1 − b2 where the authors have b2, so the results are comparable only at 0.5.
+    "Adan": Recipe(lambda lib: lib.adan(RATE, b2=0.5), 11),
 }
 
 

@@ -7,22 +7,14 @@ from jax.typing import ArrayLike, DTypeLike
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import data, static
 from gradtx.core.module.fields import as_dtype, hyper
-from gradtx.core.module.hyper import Hyper, Schedule, map_settings
-from gradtx.core.protocol import Transformation
+from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.state import State, find
 from gradtx.core.storage.slots import Slot
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.core.trees.layout import Layout
-from gradtx.numerics import increment, safe_divide, safe_power, sharded_like
+from gradtx.numerics import safe_divide, safe_power, sharded_like
 from gradtx.tree import PyTree
-
-
-class _OneAhead(Schedule):
-    schedule: Schedule = data()
-
-    def __call__(self, count: ArrayLike) -> Array:
-        return self.schedule(increment(jnp.asarray(count)))
 
 
 class schedule_free(Rule):
@@ -50,11 +42,6 @@ class schedule_free(Rule):
     exact_params = True
     returns = "step"
     decays = False
-
-    def prepared(self, fixed: bool) -> Transformation:
-        # The weights read the schedule one step ahead, so that a warm-up's first step counts.
-        rate = map_settings(lambda x: _OneAhead(x) if callable(x) else x, self.learning_rate)
-        return super().prepared(fixed)._with(learning_rate=rate)
 
     def slots(self) -> dict[str, Slot]:
         return {"z": Slot(lambda param: param, dtype=self.state_dtype)}

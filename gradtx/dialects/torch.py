@@ -230,7 +230,7 @@ def rprop(
     **execution: bool | None,
 ) -> Links:
     """`torch.optim.Rprop`. It reads the rate only at a leaf's first gradient."""
-    steps = scale_by_rprop(lr, *pair(etas, "etas"), *pair(step_sizes, "step_sizes"), delayed=False)
+    steps = scale_by_rprop(lr, *pair(etas, "etas"), *pair(step_sizes, "step_sizes"))
     return [negate() if maximize else None, elementwise(steps), descend()]
 
 

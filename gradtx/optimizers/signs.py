@@ -55,7 +55,7 @@ def rprop(
     min_step_size: Hyper = 1e-6,
     max_step_size: Hyper = 50.0,
 ) -> Links:
-    """Rprop, for full batches, with each step one call late as in optax. See `scale_by_rprop`."""
+    """Rprop (Riedmiller and Braun, 1993), for full batches. See `scale_by_rprop`."""
     return [
         scale_by_rprop(learning_rate, eta_minus, eta_plus, min_step_size, max_step_size),
         descend(),

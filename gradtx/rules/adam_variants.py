@@ -90,9 +90,10 @@ class scale_by_yogi(Rule):
 
 
 class scale_by_adan(Rule):
-    """Adan's scaling (Xie et al., 2022): outputs (m̂ + (1 − b2)·v̂)/(√(n̂ + eps_root) + ε).
+    """Adan's scaling (Xie et al., 2022): outputs (m̂ + b2·v̂)/(√(n̂ + eps_root) + ε).
 
-    With d the change of the gradient, m, v and n are the averages of g, d and |g + (1 − b2)·d|².
+    With d the change of the gradient, m, v and n are the averages of g, d and |g + b2·d|².
+    The decays are those of the authors' code, which are 1 minus the paper's.
     """
 
     b1: Hyper = decay_rate(0.98)
@@ -110,11 +111,11 @@ class scale_by_adan(Rule):
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         change = jnp.where(leaf.step == 1, 0, g - leaf.g)
         v = self.b2.average(leaf.v, change)
-        n = self.b3.average(leaf.n, abs_sq(g + self.b2.rate * change))
+        n = self.b3.average(leaf.n, abs_sq(g + self.b2.value * change))
         return {"m": self.b1.average(leaf.m, g), "v": v, "n": n, "g": g}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        mean = self.b1.debias(leaf.m) + self.b2.rate * self.b2.debias(leaf.v)
+        mean = self.b1.debias(leaf.m) + self.b2.value * self.b2.debias(leaf.v)
         return normalize(mean, self.b3.debias(leaf.n) + self.eps_root, self.eps)
 
 

@@ -15,7 +15,7 @@ from gradtx.rules.scaling import ASCENT_HINT
 class scale_by_madgrad(Rule):
     """MADGRAD's step (Defazio and Jelassi, 2022): 1 − momentum of the way to z = x₀ − s/(∛v + ε).
 
-    s and v are the sums of g and |g|², each term weighted by (lr + ε)·√t.
+    s and v are the sums of g and |g|², each term weighted by (lr + ε)·√t, or by 0 if lr is 0.
     """
 
     learning_rate: Hyper = hyper(at_least=0, hint=ASCENT_HINT)
@@ -35,7 +35,8 @@ class scale_by_madgrad(Rule):
         }
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        weight = (self.learning_rate + self.eps) * jnp.sqrt(leaf.time)
+        rate = jnp.where(self.learning_rate == 0, 0, self.learning_rate + self.eps)
+        weight = rate * jnp.sqrt(leaf.time)
         squares = leaf.grad_sum_sq + weight * abs_sq(g)
         return {"grad_sum_sq": squares, "s": leaf.s + weight * g, "x0": leaf.x0}
 

@@ -27,12 +27,12 @@ class scale_by_factored_rms(Rule):
 
     v is the moving average of |g|² + ε. If a leaf's two longest axes have at least
     `min_dim_size_to_factor` elements, v is rebuilt from its means along each of them. The decay is
-    `decay_rate_fn(earlier updates − step_offset, decay_rate)`.
+    `decay_rate_fn(earlier updates − step_offset, decay_rate)`, with 0 for a negative count.
     """
 
     factored: bool = static(True)
     decay_rate: Hyper = hyper(0.8, at_least=0)
-    step_offset: Hyper = hyper(0)
+    step_offset: Hyper = hyper(0, whole=True)
     min_dim_size_to_factor: int = integer(128, at_least=0)
     epsilon: Hyper = hyper(1e-30, at_least=0)
     decay_rate_fn: Callable[[Array, Array], Array] = static(power_decay)
@@ -60,7 +60,9 @@ class scale_by_factored_rms(Rule):
         return {"v_row": factor("v_row"), "v_col": factor("v_col"), "v": whole_leaf}
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        decay = self.decay_rate_fn(leaf.time - 1 - self.step_offset, self.decay_rate)
+        count = leaf.time - 1 - self.step_offset
+        # A maximum would put a corner at the first step, where the count is exactly 0.
+        decay = self.decay_rate_fn(jnp.where(count.round() < 0, 0, count), self.decay_rate)
         axes = self.axes(g)
         sums = zip(axes.items(), squares_along(g, axes.values()), strict=True)
         means = {name: squares / g.shape[axis] for (name, axis), squares in sums}

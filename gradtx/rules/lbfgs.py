@@ -22,6 +22,9 @@ class scale_by_lbfgs(Rule):
 
     It keeps `memory_size` changes s of the params and y of the gradient. With `scale_init_precond`
     the estimate starts from ⟨s, y⟩/⟨y, y⟩ times the identity, and the first norm is at most 1.
+
+    A pair with ⟨s, y⟩ ≤ 0 could turn the direction uphill. It is ignored, though it holds its place
+    in the memory.
     """
 
     memory_size: int = integer(10)
@@ -74,11 +77,13 @@ class scale_by_lbfgs(Rule):
         )
         sy = jnp.roll(tree.sy, (-1, -1), (0, 1)).at[-1].set(0).at[:, -1].set(s_new)
         yy = jnp.roll(tree.yy, (-1, -1), (0, 1)).at[-1].set(y_new).at[:, -1].set(y_new)
-        gamma = jnp.ones_like(sums["gg"])
+        gamma, usable = jnp.ones_like(sums["gg"]), (jnp.diag(sy) > 0) & (jnp.diag(yy) > 0)
         if self.scale_init_precond:
-            gamma = jnp.where(y_new[-1] > 0, safe_divide(s_new[-1], y_new[-1]), 1)
+            latest = usable & (lax.cumsum(usable.astype(np.int32), reverse=True) == 1)
+            above, below = (jnp.where(latest, jnp.diag(x), 0).sum() for x in (sy, yy))
+            gamma = jnp.where(usable.any(), safe_divide(above, below), 1)
             gamma = jnp.where(tree.step == 1, 1 / jnp.maximum(safe_sqrt(sums["gg"]), 1), gamma)
-        rho = safe_divide(1, jnp.diag(sy))
+        rho = safe_divide(1, jnp.where(usable, jnp.diag(sy), 0))
         alpha = solve_triangular(rho[:, None] * sy, rho * sg, unit_diagonal=True)
         rest = alpha - rho * gamma * (yg - jnp.dot(yy, alpha, precision="highest"))
         of_s = solve_triangular(rho[:, None] * sy.T, rest, lower=True, unit_diagonal=True)

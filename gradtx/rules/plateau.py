@@ -30,8 +30,8 @@ class reduce_on_plateau(Rule):
 
     Args:
         factor: What the scale is multiplied by.
-        patience: How many means in a row may fail to improve before that happens.
-        rtol: A mean improves if it is below (1 − rtol)·best − atol.
+        patience: How many means in a row must fail to improve for that to happen. 0 acts as 1.
+        rtol: A mean improves if it is below best − rtol·|best| − atol.
         atol: See `rtol`.
         cooldown: How many means to ignore after a reduction.
         accumulation_size: How many calls' values make one mean.
@@ -57,9 +57,11 @@ class reduce_on_plateau(Rule):
     def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
         total, seen = tree.total + loss_value(tree, self.name), increment(tree.seen)
         mean, cooling = total / self.accumulation_size, tree.cooldown_count > 0
-        improved = mean < (1 - self.rtol) * lax.stop_gradient(tree.best_value) - self.atol
+        best = lax.stop_gradient(tree.best_value)
+        margin = self.rtol * jnp.where(jnp.isinf(best), 0, abs(best)) + self.atol
+        improved = mean < best - margin
         stalled = jnp.where(improved | cooling, 0, increment(tree.plateau_count))
-        reduce = ~cooling & (stalled == self.patience.round().astype(stalled.dtype))
+        reduce = stalled >= jnp.maximum(self.patience.round().astype(stalled.dtype), 1)
         rest = jnp.where(reduce, self.cooldown.round().astype(stalled.dtype), 0)
         judged = {
             "scale": jnp.maximum(jnp.where(reduce, self.factor, 1) * tree.scale, self.min_scale),

@@ -61,8 +61,8 @@ class scale_by_rprop(Rule):
     """Rprop's steps (Riedmiller and Braun, 1993): sign(g) times a size for each element.
 
     The size starts at `learning_rate`. It grows by `eta_plus` while the sign holds; when the sign
-    flips it shrinks by `eta_minus`, and the element sits that step out. With `delayed`, as in
-    optax, each step comes out one call late. Without it, the steps are the paper's and torch's.
+    flips it shrinks by `eta_minus`, and the element sits that step out, as in torch. `delayed`
+    reproduces optax, where each step comes out one call late.
     """
 
     learning_rate: Hyper = hyper(at_least=0, hint=ASCENT_HINT)
@@ -71,7 +71,7 @@ class scale_by_rprop(Rule):
     min_step_size: Hyper = hyper(1e-6, at_least=0)
     max_step_size: Hyper = hyper(50.0, at_least=0, infinite=True)
     _: KW_ONLY
-    delayed: bool = static(True)
+    delayed: bool = static(False)
 
     supports_sparse = True
     returns = "step"
@@ -86,14 +86,20 @@ class scale_by_rprop(Rule):
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         agreement = (sign(g) * sign(leaf.prev_updates).conj()).real
         old = jnp.where(leaf.step == 1, self.learning_rate, leaf.step_sizes)
-        factor = jnp.where(
-            agreement > 0, self.eta_plus, jnp.where(agreement < 0, self.eta_minus, 1)
-        )
-        size = jnp.clip(old * factor, self.min_step_size, self.max_step_size)
-        size = jnp.where(agreement == 0, old, size) if self.delayed else size
-        new = {"step_sizes": size, "prev_updates": jnp.where(agreement < 0, 0, size * sign(g))}
+        grown = self.bounded(jnp.where(agreement > 0, self.eta_plus, 1) * old)
+        if self.delayed:
+            grown = jnp.where(agreement == 0, old, grown)
+        step = jnp.where(agreement < 0, 0, grown * sign(g))
+        # Reading the size off the new step leaves the old step with one reader, so both slots can
+        # be overwritten. An element that has a gradient and makes no step has flipped.
+        idle = old if self.delayed else self.bounded(old)
+        resting = jnp.where(abs(g) > 0, self.bounded(self.eta_minus * old), idle)
+        new = {"step_sizes": jnp.where(abs(step) > 0, abs(step), resting), "prev_updates": step}
         late = {"late": jnp.where(agreement < 0, 0, leaf.prev_updates)}
         return new | late if self.delayed else new
+
+    def bounded(self, size: Array) -> Array:
+        return jnp.clip(size, self.min_step_size, self.max_step_size)
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return leaf.late if self.delayed else leaf.prev_updates

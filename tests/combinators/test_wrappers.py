@@ -149,7 +149,7 @@ def test_sophia_prints_its_unclipped_share(capsys):
 def test_signs_are_followed_through_compositions():
     ascending = gradtx.dialects.torch.adam(lr=0.1, maximize=True)
     assert_close(outputs(gradtx.cautious(ascending), [1.0]), [0.1])
-    assert_close(outputs(gradtx.cautious(gradtx.rprop(0.1)), [1.0] * 2)[1], -0.1)
+    assert_close(outputs(gradtx.cautious(gradtx.rprop(0.1)), [1.0] * 2), [-0.1, -0.12])
     steps = outputs(gradtx.shampoo(0.1, grafting=gradtx.adam(1.0)), [np.ones((1, 1))])
     assert_close(steps, [np.full((1, 1), -0.1)])
     with pytest.raises(ValueError, match="flip must be given"):

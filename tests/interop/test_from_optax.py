@@ -17,7 +17,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import gradtx
 from tests.optimizers import test_catalogue_against_optax as catalogue
-from tests.optimizers.peer import rate, theirs
+from tests.optimizers.peer import corrected, rate, theirs
 from tests.support import assert_close, draw, draws, train
 
 pytestmark = [
@@ -28,6 +28,7 @@ slow = pytest.mark.exhaustive
 
 MASK, LABELS = {"b": False, "w": True}, {"b": "z", "w": "a"}
 PARAMS = draw(0, float)
+WARM_UP = optax.linear_schedule(0.0, 0.1, 7)
 
 
 def loss_of_any_type(params, shift):
@@ -46,6 +47,8 @@ def assert_continues(ours, peer, params=PARAMS, before=5, restore=lambda state: 
     wanted = {name for link in ours.walk() for name in link.extra_args}
     wanted |= options.pop("wanted", set())
     bad_step, tolerance = options.pop("bad_step", -1), options.pop("tolerance", 1e-9)
+    # A loss that drifts gives L-BFGS pairs of negative curvature, which only optax would use.
+    is_fixed = "value_fn" in wanted or any(link.name == "scale_by_lbfgs" for link in ours.walk())
 
     def stepper(lib, tx):
         @jax.jit
@@ -62,7 +65,7 @@ def assert_continues(ours, peer, params=PARAMS, before=5, restore=lambda state: 
 
     def run(step, params, state, steps):
         for n in steps:
-            shift = 0.0 if "value_fn" in wanted else 0.1 * n
+            shift = 0.0 if is_fixed else 0.1 * n
             params, state = step(
                 params, state, shift, *value_and_grad(params, shift, n == bad_step)
             )
@@ -81,7 +84,7 @@ def assert_continues(ours, peer, params=PARAMS, before=5, restore=lambda state: 
 
 
 def in_both(build, *args, **options):
-    return assert_continues(build(gradtx), build(theirs), *args, **options)
+    return assert_continues(build(gradtx), build(corrected), *args, **options)
 
 
 def windows(lib, k=3, **options):
@@ -110,7 +113,7 @@ QUICK = {
     "adafactor": lambda lib: lib.adafactor(rate, 2, momentum=0.5),
     "rprop": lambda lib: lib.rprop(0.1),
     "noise": lambda lib: lib.noisy_sgd(0.1, key=3),
-    "schedule-free": lambda lib: lib.schedule_free_sgd(0.1, 7),
+    "schedule-free": lambda lib: lib.schedule_free(lib.sgd(WARM_UP), WARM_UP),
     "lbfgs": lambda lib: lib.lbfgs(0.3, 3, linesearch=None),
 }
 OTHERS = {
@@ -171,6 +174,30 @@ def test_the_catalogues_compositions(name):
 def test_a_run_that_has_hardly_begun(name, before):
     builders = QUICK | OTHERS | {"optimistic": lambda lib: lib.optimistic_gradient_descent(0.1)}
     in_both(builders[name], before=before)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda lib: lib.adan(0.1),
+        lambda lib: lib.rprop(0.1),
+        lambda lib: lib.schedule_free_sgd(0.1, 7),
+    ],
+    ids=["adan", "rprop", "schedule-free"],
+)
+@slow
+def test_a_run_that_optax_got_wrong_goes_on_to_the_minimum(build):
+    def descend(tx, params, state, steps):
+        def body(_, carry):
+            updates, state = tx.update(carry[0], carry[1], carry[0])
+            return optax.apply_updates(carry[0], updates), state
+
+        return jax.lax.fori_loop(0, steps, body, (params, state))
+
+    old, tx = build(theirs), build(gradtx)
+    params, saved = descend(old, PARAMS, old.init(PARAMS), 3)
+    end, _ = descend(tx, params, gradtx.from_optax(tx, saved, params), 400)
+    assert gradtx.tree.norm(end) < 0.01 * gradtx.tree.norm(params)
 
 
 def test_nested_wrappers_in_the_middle_of_a_window():

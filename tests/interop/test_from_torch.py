@@ -77,6 +77,7 @@ def test_each_optimizer_with_complex_late_and_skipped_params(name):
             "adam uneven",
             gradtx.count_per_leaf(gradtx.split_real_and_imaginary(gradtx.adam(0.1, 0.7, 0.8))),
         ),
+        ("rprop uneven", gradtx.count_per_leaf(gradtx.split_real_and_imaginary(gradtx.rprop(0.1)))),
         pytest.param("adadelta", gradtx.adadelta(1.0, 0.7, 0.01), marks=slow),
         pytest.param("adamax", gradtx.adamax(0.1, 0.7, 0.8), marks=slow),
         pytest.param("radam", gradtx.radam(0.1, 0.7, 0.8), marks=slow),
@@ -255,7 +256,7 @@ BY_EPOCH = dialect.lr_scheduler.per_epoch(DECAYING, 2)
         (dialect.sgd(), "momentum", {}, r"no place for \['momentum_buffer'\]"),
         (dialect.sgd(momentum=0.8), "sgd decaying", {}, "had none"),
         (gradtx.amsgrad(0.1), "adamw", {}, "largest corrected moment"),
-        (gradtx.rprop(0.1), "rprop uneven", {}, "one call later"),
+        (gradtx.scale_by_rprop(0.1, delayed=True), "rprop uneven", {}, "one call later"),
         (
             gradtx.rmsprop(0.1, centered=True, momentum=0.5),
             "centered",

@@ -1,4 +1,7 @@
-"""The wider catalogue, against optax in float64, at the defaults and over the options."""
+"""The wider catalogue, against optax in float64, at the defaults and over the options.
+
+Where optax is wrong, tests/rules/test_authors.py has the right numbers.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +10,8 @@ import optax
 import pytest
 
 import gradtx
-from tests.optimizers.peer import BOTH, grid, rate, theirs
-from tests.support import assert_close, draw
+from tests.optimizers.peer import BOTH, corrected, grid, rate, theirs
+from tests.support import assert_close, draw, draws, jitted, outputs
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -22,12 +25,12 @@ NAMED_DECAY = {"weight_decay": 0.2, "weight_decay_mask": MASK}
 SCHEDULED = {"learning_rate": rate}
 FAST = {"betas": (0.7, 0.8), "eps": 1e-3, "estim_lr0": 0.01}
 
-OPTIMIZERS = """adabelief adafactor adamax adamaxw adan ademamix adopt fromage galore lamb lars lion
+OPTIMIZERS = """adabelief adafactor adamax adamaxw ademamix adopt fromage galore lamb lars lion
 madgrad muon nadam nadamw novograd optimistic_adam optimistic_adam_v2 optimistic_gradient_descent
 radam rprop scale_by_madgrad scale_by_rprop sign_sgd signum sm3 sophia yogi"""
 WITHOUT_ARGUMENTS = """adafactor apply_every centralize dadapt_adamw keep_params_nonnegative lbfgs
 normalize normalize_by_update_norm polyak_sgd prodigy reduce_on_plateau scale_by_adamax
-scale_by_adan scale_by_ademamix scale_by_adopt scale_by_belief
+scale_by_ademamix scale_by_adopt scale_by_belief
 scale_by_factored_rms scale_by_galore scale_by_lbfgs scale_by_lion scale_by_novograd
 scale_by_optimistic_gradient scale_by_param_block_norm scale_by_param_block_rms scale_by_polyak
 scale_by_radam scale_by_sign scale_by_sm3 scale_by_trust_ratio scale_by_yogi schedule_free_adamw
@@ -38,7 +41,10 @@ CASES = [
     *((name, {}) for name in WITHOUT_ARGUMENTS.split()),
     *grid("adabelief", SCHEDULED | ADAM | NAMED_DECAY, nesterov=BOTH),
     ("adamaxw", SCHEDULED | BETAS | DECAY),
-    ("adan", SCHEDULED | ADAM | DECAY | {"b3": 0.6}),
+    # optax has 1 − b2 where the authors have b2.
+    ("scale_by_adan", {"b2": 0.5}),
+    ("adan", LR | {"b2": 0.5}),
+    ("adan", SCHEDULED | ADAM | DECAY | {"b2": 0.5, "b3": 0.6}),
     ("ademamix", LR | ADAM | DECAY | {"b3": optax.linear_schedule(0.5, 0.75, 4), "alpha": rate}),
     *grid("adopt", LR | BETAS, nesterov=BOTH, use_clipping=BOTH),
     ("nadamw", SCHEDULED | ADAM | DECAY),
@@ -47,10 +53,11 @@ CASES = [
     *grid("scale_by_lion", {"b1": 0.5, "b2": 0.7, "smooth_beta": 2.0}, mode=("smooth", "refined")),
     ("lion", SCHEDULED | DECAY | {"b1": 0.8, "b2": 0.3}),
     ("signum", LR | {"beta": 0.4}),
+    # optax leaves the first size unbounded, so it is within the bounds here.
     (
         "rprop",
         {
-            "learning_rate": 0.5,
+            "learning_rate": 0.4,
             "eta_minus": 0.3,
             "eta_plus": 1.5,
             "min_step_size": 0.1,
@@ -103,11 +110,11 @@ CASES = [
         beta3=(None, 0.5),
     ),
     ("madgrad", SCHEDULED | {"momentum": 0.5, "weight_decay": 0.2, "eps": 0.01}),
-    (
-        "schedule_free_sgd",
-        LR | {"warmup_steps": 4, "b1": 0.6, "weight_decay": 0.2, "weight_lr_power": 1.0},
-    ),
-    ("schedule_free_adamw", LR | BETAS | {"warmup_steps": 4, "weight_decay": 0.2}),
+    # During a warm-up optax's weights are a step ahead, which cannot show at the power 0.
+    ("schedule_free_sgd", LR | {"warmup_steps": 4, "weight_lr_power": 0.0}),
+    ("schedule_free_adamw", LR | {"warmup_steps": 4, "weight_lr_power": 0.0}),
+    ("schedule_free_sgd", LR | {"b1": 0.6, "weight_decay": 0.2, "weight_lr_power": 1.0}),
+    ("schedule_free_adamw", LR | BETAS | {"weight_decay": 0.2}),
     *grid(
         "sophia",
         SCHEDULED | BETAS | NAMED_DECAY | {"gamma": 2.0, "update_interval": 3},
@@ -260,7 +267,7 @@ def assert_same_run(name, build):
     ours = build(gradtx)
     wanted = {name for link in ours.walk() for name in link.extra_args}
     wanted |= {"sam, opaque": {"grad_fn"}, "conditionally_transform": {"value"}}.get(name, set())
-    expected = trajectory(optax, build(theirs), wanted)
+    expected = trajectory(optax, build(corrected), wanted)
     size = gradtx.tree.norm(expected, np.inf)
     assert size > 0
     assert_close(
@@ -290,6 +297,12 @@ def test_options(name, options):
 @pytest.mark.exhaustive
 def test_compositions(name):
     assert_same_run(name, COMPOSITIONS[name])
+
+
+def test_a_delayed_rprop_is_optaxs_own():
+    ours, late = gradtx.scale_by_rprop(0.5, delayed=True), optax.scale_by_rprop(0.5)
+    gradients = draws(6, float)
+    assert_close(outputs(ours, gradients), outputs(jitted(late), gradients), 1e-12)
 
 
 def test_scale_by_muon_alone():
