@@ -66,8 +66,11 @@ def lamb(
 
 @recipe()
 def fromage(learning_rate: Hyper, min_norm: Hyper = 1e-6) -> Links:
-    """Fromage (Bernstein et al., 2020): p ← (p − lr·g·‖p‖/‖g‖)/√(1 + lr²), for each leaf."""
-    return [scale_by_trust_ratio(min_norm), fromage_step(learning_rate)]
+    """Fromage (Bernstein et al., 2020): p ← (p − lr·g·‖p‖/‖g‖)/√(1 + lr²), for each leaf.
+
+    A leaf of zeros takes the plain gradient. Other norms count as at least `min_norm`.
+    """
+    return [scale_by_trust_ratio(min_norm, keep_zero_norms=True), fromage_step(learning_rate)]
 
 
 @recipe()

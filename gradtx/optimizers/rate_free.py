@@ -25,10 +25,10 @@ def polyak_sgd(
     eps: Hyper = 0.0,
     variant: str = "sps",
 ) -> Links:
-    """SGD at Polyak's rate. It needs `update(..., value=loss)`; see `scale_by_polyak`."""
+    """SGD at `scaling` times the rate of `scale_by_polyak`. It needs `update(..., value=loss)`."""
     return [
-        scale_by_learning_rate(scaling),
         scale_by_polyak(f_min, max_learning_rate, eps, variant),
+        scale_by_learning_rate(scaling),
     ]
 
 

@@ -1,5 +1,6 @@
 """Rules that scale each leaf as a whole, by its norms."""
 
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax.typing import DTypeLike
 
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import static
-from gradtx.core.module.fields import as_dtype, decay_rate, hyper
+from gradtx.core.module.fields import as_dtype, decay_rate, hyper, integer
 from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
@@ -19,12 +20,15 @@ from gradtx.rules.scaling import ASCENT_HINT
 class scale_by_trust_ratio(Rule):
     """g·trust_coefficient·‖p‖/(‖g‖ + ε), for each leaf (You et al., 2020).
 
-    Each norm counts as at least `min_norm`. If either is 0, the leaf passes unchanged.
+    Each norm counts as at least `min_norm`. If either is 0, the leaf passes unchanged. With
+    `keep_zero_norms` a norm of 0 stays 0, so that a leaf of zeros passes whatever `min_norm` is.
     """
 
     min_norm: Hyper = hyper(0.0, at_least=0)
     trust_coefficient: Hyper = hyper(1.0, at_least=0)
     eps: Hyper = hyper(0.0, at_least=0)
+    _: KW_ONLY
+    keep_zero_norms: bool = static(False)
 
     returns = "gradient"
     supports_sparse = False
@@ -32,9 +36,11 @@ class scale_by_trust_ratio(Rule):
     needs_params = True
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        size, speed = (jnp.maximum(norm(x), self.min_norm) for x in (leaf.param, g))
+        norms = norm(leaf.param), norm(g)
+        size, speed = (jnp.maximum(x, self.min_norm) for x in norms)
+        least = jnp.minimum(*norms) if self.keep_zero_norms else jnp.minimum(size, speed)
         ratio = self.trust_coefficient * safe_divide(size, speed + self.eps)
-        return {"ratio": jnp.where((size == 0) | (speed == 0), 1, ratio)}
+        return {"ratio": jnp.where(least == 0, 1, ratio)}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return leaf.ratio * g
@@ -67,7 +73,7 @@ class scale_by_param_block_rms(scale_by_param_block_norm):
 class scale_by_novograd(Rule):
     """NovoGrad's scaling (Ginsburg et al., 2019): m ← b1·m + g/(√v + ε) + weight_decay·p.
 
-    v is one number for each leaf: the moving average of ‖g‖², starting at its first value.
+    v is one number for each leaf: the moving average of ‖g‖², from its first value above 0.
     """
 
     b1: Hyper = decay_rate(0.9)
@@ -87,7 +93,7 @@ class scale_by_novograd(Rule):
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         power = sum_of_squares(g)
-        nu = jnp.where(leaf.step == 1, power, self.b2.average(leaf.nu, power))
+        nu = jnp.where(leaf.nu == 0, power, self.b2.average(leaf.nu, power))
         push = normalize(g, nu + self.eps_root, self.eps) + self.weight_decay * leaf.param
         return {"mu": self.b1.value * leaf.mu + push, "nu": nu}
 
@@ -113,10 +119,23 @@ class fromage_step(Rule):
 
 
 class centralize(Rule):
-    """Subtracts from each leaf of two or more axes its mean over all but the first (Yong, 2020)."""
+    """Subtracts from each output unit's gradients their mean (Yong et al., 2020).
+
+    `output_axis` is 0 for the weights of torch and Equinox. Pass -1 for those of Flax. A leaf of
+    fewer than two axes passes unchanged.
+    """
+
+    output_axis: int = integer(0, at_least=-1)
 
     returns = "gradient"
     supports_sparse = False
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return g - g.mean(tuple(range(1, g.ndim)), keepdims=True) if g.ndim > 1 else g
+        if g.ndim < 2:
+            return g
+        if self.output_axis >= g.ndim:
+            raise ValueError(
+                f"{self.name}: output_axis is {self.output_axis}, but a leaf has shape {g.shape}."
+            )
+        inputs = tuple(axis for axis in range(g.ndim) if axis != self.output_axis % g.ndim)
+        return g - g.mean(inputs, keepdims=True)

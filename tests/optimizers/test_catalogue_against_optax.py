@@ -97,9 +97,10 @@ CASES = [
         "scale_by_distance_over_gradients",
         {"param_dtype": float, "reps_rel": 0.1, "eps": 0.1, "global_scale": 0.5},
     ),
+    # optax divides by `scaling`, where it should multiply.
     *grid(
         "polyak_sgd",
-        {"scaling": 0.5, "f_min": 20.0, "eps": 0.1, "max_learning_rate": 0.3},
+        {"scaling": 1.0, "f_min": 20.0, "eps": 0.1, "max_learning_rate": 0.3},
         variant=("sps", "sps+"),
     ),
     ("dadapt_adamw", FAST | NAMED_DECAY | {"learning_rate": lambda n: 10 * rate(n)}),

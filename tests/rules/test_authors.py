@@ -152,3 +152,34 @@ def test_madgrad_gathers_nothing_at_a_rate_of_0():
     assert run(gradtx.madgrad(0.0), [1] * 1000)[1] == 0
     expected = [0, -0.027144305, -0.0244298745, -0.0812506667]
     assert_steps(gradtx.madgrad(listed(0.0, 0.1, 0.0, 0.2)), [5, 1, -2, 3], expected)
+
+
+def test_polyaks_step_is_proportional_to_its_scaling():
+    tx = gradtx.polyak_sgd(100.0, listed(1.0, 0.5, 0.1))
+    _, steps = jax.lax.scan(
+        lambda state, _: tx.update(2.0, state, value=1.0)[::-1], tx.init(0.0), length=3
+    )
+    assert_close(steps, np.array([-0.5, -0.25, -0.05]), 1e-12)
+
+
+def test_fromage_moves_a_leaf_of_zeros_by_its_gradient():
+    shrink = 1 / np.sqrt(1 + 0.01**2)
+    first = -0.01 * 3 * shrink
+    assert_steps(gradtx.fromage(0.01), [3, 5], [first, first * (1.01 * shrink - 1)])
+
+
+def test_a_trust_ratio_alone_still_floors_a_norm_of_0():
+    assert_steps(gradtx.scale_by_trust_ratio(0.5), [4], [0.5])
+
+
+def test_novograds_average_starts_at_the_first_gradient_that_is_not_0():
+    last = -0.9 - 3 / np.sqrt(0.98 * 4 + 0.02 * 9)
+    assert_steps(gradtx.novograd(1.0, 0.9, 0.98, eps=0.0), [0, 2, 3], [0, -1, last])
+
+
+def test_centralize_takes_a_mean_for_each_output():
+    kernel, tx = np.array([[1.0, 2], [3, 6]]), gradtx.centralize(output_axis=-1)
+    assert tx.update(kernel, tx.init(kernel))[0].tolist() == [[-1, -2], [1, 2]]
+    tx = gradtx.centralize(output_axis=2)
+    with pytest.raises(ValueError, match=r"output_axis is 2, but a leaf has shape \(2, 2\)"):
+        tx.update(kernel, tx.init(kernel))
