@@ -125,6 +125,7 @@ class centralize(Rule):
     fewer than two axes passes unchanged.
     """
 
+    _: KW_ONLY
     output_axis: int = integer(0, at_least=-1)
 
     returns = "gradient"
