@@ -1,0 +1,56 @@
+"""Nothing public goes without an oracle other than optax."""
+
+import ast
+
+import gradtx
+from tests.authors import optimizers, wrappers
+from tests.contract.catalogue import public_factories
+from tests.support import ROOT, reference_cases
+
+CASES = optimizers.CASES | wrappers.CASES
+MATRICES = "muon", "shampoo", "soap", "galore"
+
+# The files under tests/ that check what has no case here.
+ELSEWHERE = {
+    "matrices/test_authors.py": [*MATRICES, *(f"scale_by_{name}" for name in MATRICES)],
+    "authors/test_noise.py": ["noisy_sgd", "add_noise", "hutchinson_estimator_diag_hessian"],
+    "authors/test_complex.py": ["conjugate", "split_real_and_imaginary"],
+    "core/test_sparse.py": ["torch.sparse_adam"],
+    # These change only where a state lies or its precision. Their oracle is the run without them.
+    "contract/test_devices.py": ["across_shards", "shard_state"],
+    "combinators/test_quantize.py": ["quantize_state"],
+}
+
+
+def with_a_case():
+    """The names of the cases, and the classes of the links that they run."""
+    kinds = {type(link) for case in CASES.values() for link in case.build().walk()}
+    links = {name for name, factory in public_factories().items() if factory in kinds}
+    return links | {name.split()[0] for name in CASES}
+
+
+def recorded_dialects():
+    """Those that tests/dialects/test_reference.py runs."""
+
+    def names(system):
+        return {case["optimizer"].lower() for case in reference_cases(system)}
+
+    # libtorch's SGD, Adagrad and RMSprop are checked against today's torch.
+    libtorch = names("torch_legacy") | (names("torch") & {"sgd", "adagrad", "rmsprop"})
+    systems = {"torch": names("torch"), "libtorch": libtorch, "sonnet": names("sonnet")}
+    return {f"{system}.{name}" for system, found in systems.items() for name in found}
+
+
+def test_every_public_transformation_has_an_oracle():
+    elsewhere = {name for names in ELSEWHERE.values() for name in names}
+    assert set(public_factories()) - with_a_case() - recorded_dialects() - elsewhere == set()
+
+
+def test_each_case_is_named_after_something_public():
+    assert {name.split()[0] for name in CASES} - set(gradtx.__all__) == set()
+
+
+def test_the_files_that_are_said_to_hold_oracles_have_tests():
+    for file in ELSEWHERE:
+        module = ast.parse((ROOT / "tests" / file).read_text())
+        assert any(getattr(node, "name", "").startswith("test_") for node in module.body), file
