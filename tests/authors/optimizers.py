@@ -59,6 +59,7 @@ CASES = {
     "adam": Case(lambda: gradtx.adam(RATE), "Adam"),
     "adam b1=0": Case(lambda: gradtx.adam(RATE, 0.0, 0.9, 1e-3), "Adam b1=0"),
     "adamw": Case(lambda: gradtx.adamw(RATE, weight_decay=0.1, **ADAM), "AdamW"),
+    "adamw masked": Case(lambda: gradtx.adamw(RATE, weight_decay=0.1, mask="w"), "AdamW on w"),
     "amsgrad": Case(
         lambda: gradtx.amsgrad(0.1, **ADAM), lambda: papers.amsgrad(0.1, **ADAM, debias=True)
     ),

@@ -201,13 +201,13 @@ def unit(g):
     return g / norm(g) if g.any() else g
 
 
-def sam(base, rho, climbs):
+def sam(base, rho, climbs, momentum):
     """Foret et al., 2021: each step uses the gradient at the top of a climb on the same batch."""
     x = START
     for t in range(STEPS):
-        top = x
+        top, adversary = x, Momentum(rho, momentum)
         for _ in range(climbs):
-            top = top + rho * unit(gradient(top, t))
+            top = top - adversary(unit(gradient(top, t)))
         x = x + base(gradient(top, t))
         yield x
 
@@ -228,21 +228,26 @@ def graft(direction, magnitude):
     )
 
 
-def hypergradient(direction, lr, alpha, normalized=False):
+def hypergradient(direction, lr, alpha, normalized=False, per_leaf=False):
     """Baydin et al., 2018: the additive rule, or the multiplicative one."""
+
+    def agreement(g, d):
+        return unit(g) @ unit(d) if normalized else g @ d
+
     x, d = START, 0 * START
     for t in range(STEPS):
         g = gradient(x, t)
-        lr = lr * (1 + alpha * unit(g) @ unit(d)) if normalized else lr + alpha * g @ d
+        gain = alpha * (by_leaf(agreement, g, d) if per_leaf else agreement(g, d))
+        lr = lr * (1 + gain) if normalized else lr + gain
         d = direction(g)
         x = x - lr * d
         yield x
 
 
-def accumulated(base, k, gather):
-    """One step on each k gradients."""
+def accumulated(base, lengths, gather):
+    """One step on each window of gradients."""
     x = START
-    for first in range(0, STEPS, k):
+    for first, k in zip(np.cumsum(lengths) - lengths, lengths, strict=True):
         yield from [x] * (k - 1)
         x = x + base(gather([gradient(x, t) for t in range(first, first + k)], axis=0))
         yield x
@@ -281,11 +286,12 @@ def unitwise_clip(clipping, eps, shape, axes):
     return descent(lambda g, x, t: by_leaf(clip, g, x))
 
 
-def centralized(outputs):
-    """Yong et al., 2020: each output's weights get gradients of mean 0. The outputs come first."""
+def centralized(shape, inputs):
+    """Yong et al., 2020: each output's weights, which lie along `inputs`, get a mean of 0."""
 
     def centre(g):
-        rows = g.reshape(outputs, -1) if g.size > 3 else None
-        return g if rows is None else (rows - rows.mean(1, keepdims=True)).ravel()
+        if g.size == 3:
+            return g
+        return (g.reshape(shape) - g.reshape(shape).mean(inputs, keepdims=True)).ravel()
 
     return descent(lambda g, *_: by_leaf(centre, g))

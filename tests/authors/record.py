@@ -33,6 +33,7 @@ PACKAGES = (
     *("lion-pytorch", "madgrad", "mechanic-pytorch", "prodigyopt", "schedulefree"),
 )
 KEPT = 2, 7, STEPS
+RAMP = np.minimum(np.arange(STEPS) / 5, 1)
 
 # These packages' __init__ files import torchvision, which the optimizers themselves do without.
 for package in ("timm", "timm.optim"):
@@ -55,8 +56,7 @@ def moves(build, factors=None, *, shape=problem.MATRIX, before=None, evaluate=Fa
     """
     params = [torch.tensor(x, requires_grad=True) for x in problem.as_tree(START, shape).values()]
     optimizer, result = build(params), {}
-    (group,) = optimizer.param_groups
-    peak = group["lr"]
+    peak = optimizer.param_groups[0]["lr"]
 
     def closure(t):
         optimizer.zero_grad()
@@ -67,7 +67,8 @@ def moves(build, factors=None, *, shape=problem.MATRIX, before=None, evaluate=Fa
 
     for t in range(STEPS):
         if factors is not None:
-            group["lr"] = peak * float(factors[t])
+            for group in optimizer.param_groups:
+                group["lr"] = peak * float(factors[t])
         if hasattr(optimizer, "train"):
             optimizer.train()
         closure(t)
@@ -93,13 +94,17 @@ def clipped(clip):
     return moves(partial(optim.SGD, lr=0.1), before=lambda params, *_: clip(params))
 
 
-def on_plateau(losses, **options):
+def on_plateau(losses, window=1, **options):
     def build(params):
         optimizer = optim.SGD(params, lr=0.1)
         optimizer.scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, **options)
         return optimizer
 
-    return moves(build, before=lambda _, optimizer, t: optimizer.scheduler.step(losses[t]))
+    def judge(params, optimizer, t):
+        if (t + 1) % window == 0:
+            optimizer.scheduler.step(losses[t + 1 - window : t + 1].mean())
+
+    return moves(build, before=judge)
 
 
 def lbfgs(params):
@@ -134,6 +139,7 @@ def optimizers():
         "Adam b1=0": run(optim.Adam, 0.1, betas=(0.0, 0.9), eps=1e-3),
         "Adam amsgrad": run(optim.Adam, 0.1, amsgrad=True, **adam),
         "AdamW": run(optim.AdamW, 0.1, **adam, **decay),
+        "AdamW on w": moves(adamw_on_w, WARM_UP),
         "AdamW cautious": run(timm("adamw.AdamWLegacy"), 0.1, caution=True, **adam, **decay),
         "NAdam": run(optim.NAdam, 0.1, **nadam),
         "NAdam decoupled": run(optim.NAdam, 0.1, decoupled_weight_decay=True, **nadam, **decay),
@@ -181,18 +187,21 @@ def optimizers():
         "clip_grad_value_": clipped(partial(torch.nn.utils.clip_grad_value_, clip_value=0.7)),
         "ReduceLROnPlateau": on_plateau(LOSSES, patience=1, threshold=0.01),
         "ReduceLROnPlateau cooldown": on_plateau(LOSSES, patience=0, cooldown=2, min_lr=0.01),
+        "ReduceLROnPlateau means": on_plateau(LOSSES, 3, patience=0),
         "ReduceLROnPlateau negative": on_plateau(
             LOSSES - 10, patience=2, threshold=0.1, threshold_mode="abs"
         ),
     }
 
 
-RAMP = np.minimum(np.arange(STEPS) / 5, 1)
-
-
 def shrink(params, optimizer, t):
     for param in params:
         param.data *= 1 - 0.1 * optimizer.param_groups[0]["lr"]
+
+
+def adamw_on_w(params):
+    groups = [{"params": params[:1], "weight_decay": 0}, {"params": params[1:]}]
+    return optim.AdamW(groups, 0.1, weight_decay=0.1)
 
 
 def schedule_free_rmsprop(params, lr):

@@ -1,6 +1,9 @@
-"""Nothing public goes without an oracle other than optax."""
+"""No public transformation goes without an oracle other than optax.
 
-import ast
+test_schedules.py does the same for the schedules, and tests/dialects for torch's schedulers.
+"""
+
+import pytest
 
 import gradtx
 from tests.authors import optimizers, wrappers
@@ -50,7 +53,9 @@ def test_each_case_is_named_after_something_public():
     assert {name.split()[0] for name in CASES} - set(gradtx.__all__) == set()
 
 
-def test_the_files_that_are_said_to_hold_oracles_have_tests():
-    for file in ELSEWHERE:
-        module = ast.parse((ROOT / "tests" / file).read_text())
-        assert any(getattr(node, "name", "").startswith("test_") for node in module.body), file
+@pytest.mark.parametrize("file", ELSEWHERE)
+def test_a_file_that_is_said_to_hold_an_oracle_uses_the_name(file):
+    text = (ROOT / "tests" / file).read_text()
+    # An optimizer stands for the rule that it is made of.
+    names = {name.split(".")[-1].removeprefix("scale_by_") for name in ELSEWHERE[file]}
+    assert {name for name in names if name not in text} == set()

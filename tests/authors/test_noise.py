@@ -29,10 +29,15 @@ def assert_independent_standard_normals(rows):
     assert stats.kstest(rows.ravel(), "norm").pvalue > 1e-4
 
 
-def test_noisy_sgd_has_the_variance_of_neelakantan_et_al():
-    steps = updates(gradtx.noisy_sgd(0.1, 0.3, 0.55, key=0), np.full(SIZE, 2.0), np.zeros(SIZE))
+@pytest.mark.parametrize(
+    ("tx", "factor"),
+    [(gradtx.noisy_sgd(0.1, 0.3, 0.55, key=0), -0.1), (gradtx.add_noise(0.3, 0.55, key=1), 1)],
+    ids=["noisy_sgd", "add_noise"],
+)
+def test_gradient_noise_has_the_variance_of_neelakantan_et_al(tx, factor):
+    steps = updates(tx, np.full(SIZE, 2.0), np.zeros(SIZE))
     variances = 0.3 / (1 + np.arange(STEPS)[:, None]) ** 0.55
-    assert_independent_standard_normals((steps / -0.1 - 2) / np.sqrt(variances))
+    assert_independent_standard_normals((steps / factor - 2) / np.sqrt(variances))
 
 
 def test_dpsgd_adds_the_noise_of_abadi_et_al_to_the_sum():
@@ -40,6 +45,7 @@ def test_dpsgd_adds_the_noise_of_abadi_et_al_to_the_sum():
     assert_independent_standard_normals(steps / -0.1 * 3 / (2 * 1.5))
 
 
+@pytest.mark.exhaustive
 def test_hutchinsons_estimates_come_evenly_from_all_vectors_of_signs():
     x, eye = np.array([0.5, -1.0, 2.0]), np.eye(3)
     # A complex step gives a derivative to the last digit.

@@ -9,10 +9,17 @@ from tests.authors.runs import RECORDED
 from tests.support import assert_close
 
 CASES = optimizers.CASES | wrappers.CASES
+# The default run has those where optax's steps differ from the authors', and the most used.
+QUICK = {
+    *("adan", "rprop", "madgrad", "polyak_sgd", "fromage", "novograd", "lbfgs"),
+    *("schedule_free_adamw", "reduce_on_plateau negative, relative"),
+    *("sgd", "adamw", "lion", "adafactor", "prodigy"),
+}
+NAMES = [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in QUICK)) for name in CASES]
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_trajectory(name):
     CASES[name].check()
 

@@ -11,7 +11,7 @@ from tests.authors import papers, searches
 from tests.authors.optimizers import ADAM, RATE
 from tests.authors.papers import AdamDirection, Momentum, by_leaf, descent, rms
 from tests.authors.problem import EARLY_WARM_UP, LEAVES, LOSSES, SIZE, WARM_UP
-from tests.authors.runs import Case, warmed
+from tests.authors.runs import Case, table, warmed
 
 IN_W = np.arange(SIZE) >= LEAVES["w"].start
 ONLY_W = {"b": False, "w": True}
@@ -33,9 +33,9 @@ def on_plateau(oracle, values=LOSSES, **options):
     )
 
 
-def unitwise(shape, axes, **options):
+def unitwise(shape, axes):
     return Case(
-        lambda: chain(gradtx.adaptive_grad_clip(1.5, 0.1, **options), sgd(0.1)),
+        lambda: chain(gradtx.adaptive_grad_clip(1.5, 0.1), sgd(0.1)),
         lambda: papers.unitwise_clip(1.5, 0.1, shape, axes),
         shape,
     )
@@ -76,8 +76,8 @@ def averages(decay):
         yield np.average(points[: t + 1], 0, decay ** np.arange(t, -1, -1))
 
 
-def ascent(rho):
-    return chain(gradtx.normalize(), sgd(rho))
+def ascent(rho, momentum=None):
+    return chain(gradtx.normalize(), sgd(rho, momentum))
 
 
 def not_third(t):
@@ -104,8 +104,8 @@ CASES = {
         lambda: papers.sam_by_turns(Momentum(0.1, 0.8), 0.5),
     ),
     "sam opaque": Case(
-        lambda: gradtx.sam(sgd(0.1, 0.8), ascent(0.5), 3, opaque_mode=True),
-        lambda: papers.sam(Momentum(0.1, 0.8), 0.5, climbs=2),
+        lambda: gradtx.sam(sgd(0.1, 0.8), ascent(0.5, 0.7), 3, opaque_mode=True),
+        lambda: papers.sam(Momentum(0.1, 0.8), 0.5, climbs=2, momentum=0.7),
     ),
     "schedule_free": Case(
         lambda: gradtx.schedule_free(
@@ -143,22 +143,29 @@ CASES = {
         lambda: gradtx.adapt_learning_rate(gradtx.identity(), 0.1, 0.3),
         lambda: papers.hypergradient(lambda g: g, 0.1, 0.3, normalized=True),
     ),
+    "adapt_learning_rate per leaf": Case(
+        lambda: gradtx.adapt_learning_rate(gradtx.identity(), 0.1, 0.3, per_leaf=True),
+        lambda: papers.hypergradient(lambda g: g, 0.1, 0.3, normalized=True, per_leaf=True),
+    ),
     "MultiSteps": Case(
         lambda: gradtx.MultiSteps(sgd(0.1, 0.8), 3),
-        lambda: papers.accumulated(Momentum(0.1, 0.8), 3, np.mean),
+        lambda: papers.accumulated(Momentum(0.1, 0.8), [3] * 8, np.mean),
     ),
-    "MultiSteps sum": Case(
-        lambda: gradtx.MultiSteps(sgd(0.1, 0.8), 4, use_grad_mean=False),
-        lambda: papers.accumulated(Momentum(0.1, 0.8), 4, np.sum),
+    "MultiSteps sums of changing lengths": Case(
+        lambda: gradtx.MultiSteps(sgd(0.1, 0.8), table([1, 4, 2, 5, 6]), use_grad_mean=False),
+        lambda: papers.accumulated(Momentum(0.1, 0.8), [1, 4, 2, 5, 6, 6], np.sum),
     ),
     "apply_every": Case(
         lambda: chain(gradtx.apply_every(3), sgd(0.1)),
-        lambda: papers.accumulated(Momentum(0.1, 0), 3, np.sum),
+        lambda: papers.accumulated(Momentum(0.1, 0), [3] * 8, np.sum),
     ),
     # torch's patience is the number of bad losses that it lets pass, so it is one lower.
     "reduce_on_plateau": on_plateau("ReduceLROnPlateau", patience=2, rtol=0.01),
     "reduce_on_plateau cooldown": on_plateau(
         "ReduceLROnPlateau cooldown", patience=1, cooldown=2, min_scale=0.1
+    ),
+    "reduce_on_plateau means": on_plateau(
+        "ReduceLROnPlateau means", patience=1, accumulation_size=3
     ),
     "reduce_on_plateau negative": on_plateau(
         "ReduceLROnPlateau negative", LOSSES - 10, patience=3, rtol=0.0, atol=0.1
@@ -167,8 +174,8 @@ CASES = {
     "reduce_on_plateau negative, relative": on_plateau(
         "ReduceLROnPlateau negative", LOSSES - 10, patience=3, rtol=0.01
     ),
-    # SciPy refuses a trial that meets both conditions if an earlier one had a lower loss, and gradtx
-    # takes it. These runs have no such trial.
+    # SciPy refuses a trial that meets both conditions if an earlier one had a lower loss, and
+    # gradtx takes it. These runs have no such trial.
     "scale_by_zoom_linesearch narrowing": zoom(3.0, 1e-4, 0.1),
     "scale_by_zoom_linesearch widening": zoom(0.02, 0.1, 0.5),
     "scale_by_backtracking_linesearch": Case(
@@ -209,7 +216,14 @@ CASES = {
     "adaptive_grad_clip three axes": unitwise((2, 3, 4), 0),
     "adaptive_grad_clip convolution": unitwise((2, 2, 2, 3), (0, 1, 2)),
     "centralize": Case(
-        lambda: chain(gradtx.centralize(), sgd(0.1)), lambda: papers.centralized(2), (2, 3, 4)
+        lambda: chain(gradtx.centralize(), sgd(0.1)),
+        lambda: papers.centralized((2, 3, 4), (1, 2)),
+        (2, 3, 4),
+    ),
+    "centralize outputs last": Case(
+        lambda: chain(gradtx.centralize(output_axis=-1), sgd(0.1)),
+        lambda: papers.centralized((2, 3, 4), (0, 1)),
+        (2, 3, 4),
     ),
     "normalize": link(gradtx.normalize, lambda g, *_: papers.unit(g)),
     "normalize_by_update_norm": link(
