@@ -258,6 +258,16 @@ class one_cycle_lr(Scheduler):
         return dataclasses.replace(self, max_lr=base_momentum, div_factor=ratio, final_div_factor=1)
 
 
+class _TorchPlateau(reduce_on_plateau):
+    @property
+    def name(self) -> str:
+        return "reduce_on_plateau"
+
+    def size_of(self, best: Array) -> Array:
+        # So in torch, a constant negative loss counts as improving.
+        return best
+
+
 def reduce_lr_on_plateau(
     factor: Hyper = 0.1,
     patience: int = 10,
@@ -283,7 +293,7 @@ def reduce_lr_on_plateau(
         )
     rtol, atol = (threshold, 0.0) if threshold_mode == "rel" else (0.0, threshold)
     # torch acts once the bad values outnumber its patience.
-    return reduce_on_plateau(factor, patience + 1, rtol, atol, cooldown, min_scale=min_scale)
+    return _TorchPlateau(factor, patience + 1, rtol, atol, cooldown, min_scale=min_scale)
 
 
 class per_epoch(Schedule):

@@ -1,6 +1,5 @@
 """The inner optimizer, whichever library it comes from."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,7 +41,7 @@ class InnerOptimizer:
         counts = [
             x for path, x in leaves if jax.tree_util.keystr(path[-1:], simple=True) == "count"
         ]
-        return functools.reduce(jnp.maximum, [x for x in counts if not jnp.ndim(x)], 0)
+        return jnp.array([0, *(x for x in counts if not jnp.ndim(x))]).max()
 
     @property
     def skips_nans(self) -> bool:

@@ -58,7 +58,7 @@ def _steps(problem: Problem, point: Arrays, grads: Arrays) -> Arrays:
 
     def body(loop: tuple[Carry, Arrays], _: None) -> Any:
         carry, total = loop
-        after, _ = lax.stop_gradient(probe.step)(carry, [])
+        after = lax.stop_gradient(probe.step)(carry, [])[0]
         total = [
             t + (new - old) for t, new, old in zip(total, after.params, carry.params, strict=True)
         ]

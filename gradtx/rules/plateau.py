@@ -54,11 +54,14 @@ class reduce_on_plateau(Rule):
         counts = dict.fromkeys(("plateau_count", "cooldown_count", "seen"), np.int32(0))
         return {"scale": 1.0, "best_value": math.inf, "total": 0.0, **counts}
 
+    def size_of(self, best: Array) -> Array:
+        return abs(best)
+
     def conclude(self, sums: dict[str, Array], tree: Leaf) -> dict[str, Array]:
         total, seen = tree.total + loss_value(tree, self.name), increment(tree.seen)
         mean, cooling = total / self.accumulation_size, tree.cooldown_count > 0
         best = lax.stop_gradient(tree.best_value)
-        margin = self.rtol * jnp.where(jnp.isinf(best), 0, abs(best)) + self.atol
+        margin = self.rtol * jnp.where(jnp.isinf(best), 0, self.size_of(best)) + self.atol
         improved = mean < best - margin
         stalled = jnp.where(improved | cooling, 0, increment(tree.plateau_count))
         reduce = stalled >= jnp.maximum(self.patience.round().astype(stalled.dtype), 1)

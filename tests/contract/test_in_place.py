@@ -37,14 +37,12 @@ MEASURED = {
     "optimistic_gradient_descent": (1.00, 1.00),
     "polyak_sgd": (0.33, 1.00),
     "prodigy": (0.00, 1.00),
-    "rprop": (1.00, 1.00),
     "sam(opaque_mode)": (0.00, 0.67),
     "scale_by_backtracking_linesearch": (0.33, 2.00),
     "scale_by_galore": (0.51, 0.51),
     "scale_by_lbfgs": (2.33, 2.00),
     "scale_by_muon": (0.70, 0.70),
     "scale_by_optimistic_gradient": (1.00, 1.00),
-    "scale_by_rprop": (1.00, 1.00),
     "scale_by_shampoo": (1.57, 1.19),
     "scale_by_sm3": (1.00, 1.00),
     "scale_by_soap": (1.86, 1.00),
@@ -56,7 +54,6 @@ MEASURED = {
     "sm3": (1.00, 1.00),
     "soap": (2.82, 2.25),
     "sophia": (2.53, 2.33),
-    "torch.rprop": (1.33, 1.00),
 }
 
 CASES = TRANSFORMATIONS | {name: recipe.build(gradtx) for name, recipe in RECIPES.items()}

@@ -94,3 +94,15 @@ def test_a_call_that_only_torch_takes_is_told_what_to_do(build, complaint):
 def test_per_epoch():
     schedule = lr_scheduler.per_epoch(lr_scheduler.exponential_lr(1.0, 0.5), 3)
     assert_close(schedule(STEPS), 0.5 ** (STEPS // 3), rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("loss", "rates_in_torch"), [(1.0, [1, 1, 0.5, 0.5, 0.25]), (-1.0, [1, 1, 1, 1, 1])]
+)
+def test_a_constant_loss_is_a_plateau_only_if_it_is_positive(loss, rates_in_torch):
+    tx = lr_scheduler.reduce_lr_on_plateau(factor=0.5, patience=1)
+    state, rates = tx.init(1.0), []
+    for _ in rates_in_torch:
+        rate, state = tx.update(1.0, state, value=loss)
+        rates.append(float(rate))
+    assert rates == rates_in_torch

@@ -77,7 +77,7 @@ def decoded(stored: Quantized) -> Array:
     return sharded_like(jnp.where(share < 0, -size, size), stored[CODES])
 
 
-def _power(share: Array, steep: Array) -> Array:
+def _power(share: Array, steep: Any) -> Array:
     return jnp.where(steep, (share**4) ** 4, share**4)
 
 
@@ -109,7 +109,7 @@ def encoded(
     ratio, steep = abs(x) * abs(inverse), keep_nonzero is not False and inverse < 0
 
     def either(if_steep: float, usually: float) -> Array:
-        return jnp.where(steep, *np.array([if_steep, usually], x.dtype))
+        return jnp.where(steep, x.dtype.type(if_steep), x.dtype.type(usually))
 
     levels, unit = either(2 * top + 1, top), either(1 / (2 * top + 1), 1 / top)
     below = jnp.floor(levels * _fourth_root(jnp.where(steep, _fourth_root(ratio), ratio)))
