@@ -12,6 +12,8 @@ from gradtx.numerics import safe_divide, straight_through
 exact_matmul = functools.partial(jnp.matmul, precision="highest")
 
 _ORDERS = 3
+# Each Newton–Schulz step on a Gram matrix multiplies its rounding errors by 12.
+_GRAM_STEPS = 5
 
 
 def adjoint(x: Array) -> Array:
@@ -22,7 +24,8 @@ def identity_like(x: Array) -> Array:
     return jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape)
 
 
-def _trace(x: Array) -> Array:
+def trace(x: Array) -> Array:
+    """Each matrix's trace, in a shape that broadcasts against the stack."""
     return jnp.trace(x, axis1=-2, axis2=-1)[..., None, None]
 
 
@@ -41,7 +44,7 @@ def inverse_fourth_roots(stacks: Sequence[Array], eps: Array, relative_eps: Arra
 
 def inverse_fourth_root(matrix: Array, eps: Array, relative_eps: Array) -> Array:
     """(A + (eps + relative_eps·tr A)·I)^(−1/4), for positive semidefinite A."""
-    ridge = eps + relative_eps * _trace(matrix).real
+    ridge = eps + relative_eps * trace(matrix).real
     matrix = matrix + ridge.astype(matrix.dtype) * identity_like(matrix)
     fixed = lax.stop_gradient(matrix)
     values, basis = decompose(jnp.linalg.eigh, fixed)
@@ -72,37 +75,51 @@ def _change_of_root(roots: Array, change: Array) -> Array:
     return result
 
 
+def eigenvalue_order(matrix: Array, basis: Array) -> Array:
+    """The indices that sort approximate eigenvectors by their Rayleigh quotients, largest first."""
+    quotients = (basis.conj() * exact_matmul(matrix, basis)).real.sum(-2)
+    # A quotient below 0 is a rounding error, and must not move its vector behind the padding.
+    return jnp.argsort(-jnp.maximum(lax.stop_gradient(quotients), 0), stable=True)
+
+
 def refined_eigenvectors(
     stacks: Sequence[Array], bases: Sequence[Array], relative_eps: Array
 ) -> list[Array]:
     """One step of orthogonal iteration. The ridge keeps it smooth where a matrix is singular."""
 
     def refined(matrix: Array, basis: Array) -> Array:
-        product = exact_matmul(safe_divide(matrix, _trace(matrix)), basis)
+        product = exact_matmul(safe_divide(matrix, trace(matrix)), basis)
         return decompose(jnp.linalg.qr, product + relative_eps.astype(basis.dtype) * basis)[0]
 
     return one_after_another(refined, stacks, bases)
 
 
 def newton_schulz(x: Array, coefficients: Array) -> Array:
-    """X ← (a + b·XXᴴ + c·(XXᴴ)²)·X, for each row (a, b, c).
-
-    For an oblong X, several steps are taken on its smaller Gram matrix before X itself is touched.
-    """
+    """X ← (a + b·XXᴴ + c·(XXᴴ)²)·X, for each row (a, b, c)."""
     if max(x.shape[-2:]) <= 1.5 * min(x.shape[-2:]):
-        return _in_runs(x, coefficients, 1)
-    # A run multiplies rounding errors by 12 a step, and accelerators round their products sooner.
-    long, short = (functools.partial(_in_runs, run=run) for run in (5, 3))
-    return lax.platform_dependent(x, coefficients, cpu=long, default=short)
+        return _step_by_step(x, coefficients)
+    # The shortcut needs full-precision products, which on an accelerator cost more than it saves.
+    return lax.platform_dependent(x, coefficients, cpu=_on_gram_matrix, default=_step_by_step)
 
 
-def _in_runs(x: Array, coefficients: Array, run: int) -> Array:
-    rows, columns = x.shape[-2:]
-    for stop in reversed(range(len(coefficients), 0, -run)):
-        gram, factors = adjoint(x) @ x if rows > columns else x @ adjoint(x), list[Array]()
-        for a, b, c in coefficients[max(stop - run, 0) : stop]:
-            gram = factors[-1] @ gram @ factors[-1] if factors else gram
-            factors.append(a * identity_like(gram) + b * gram + c * (gram @ gram))
-        total = functools.reduce(jnp.matmul, factors)
-        x = x @ total if rows > columns else total @ x
+def _step_by_step(x: Array, coefficients: Array) -> Array:
+    is_tall = x.shape[-2] > x.shape[-1]
+    for a, b, c in coefficients:
+        gram = adjoint(x) @ x if is_tall else x @ adjoint(x)
+        factor = b * gram + c * (gram @ gram)
+        # a·X is the largest term, so it stays out of the product, whose operands may be rounded.
+        x = a * x + (x @ factor if is_tall else factor @ x)
+    return x
+
+
+def _on_gram_matrix(x: Array, coefficients: Array) -> Array:
+    """Takes several steps on an oblong X's smaller Gram matrix before X itself is touched."""
+    is_tall, times = x.shape[-2] > x.shape[-1], exact_matmul
+    for stop in reversed(range(len(coefficients), 0, -_GRAM_STEPS)):
+        gram, factors = times(adjoint(x), x) if is_tall else times(x, adjoint(x)), list[Array]()
+        for a, b, c in coefficients[max(stop - _GRAM_STEPS, 0) : stop]:
+            gram = times(times(factors[-1], gram), factors[-1]) if factors else gram
+            factors.append(a * identity_like(gram) + b * gram + c * times(gram, gram))
+        total = functools.reduce(times, factors)
+        x = times(x, total) if is_tall else times(total, x)
     return x

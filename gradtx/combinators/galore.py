@@ -16,7 +16,7 @@ from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.core.trees.layout import Leaves
 from gradtx.core.trees.leaves import fill_like
-from gradtx.linalg import adjoint, svd
+from gradtx.linalg import adjoint, exact_matmul, svd
 from gradtx.numerics import (
     computed_if,
     gathered,
@@ -127,7 +127,9 @@ def _project(g: Array, projector: Array, due: Array, axes: DimensionNumbers) -> 
         return (left if tall else adjoint(right))[..., : projector.shape[-1]]
 
     projector = computed_if(due | ~projector[..., 0].any(), singular_vectors, projector)
-    return projector, adjoint(projector) @ stack if tall else stack @ projector
+    # Rounded operands would bury the weak directions, which Adam then magnifies.
+    small = exact_matmul(adjoint(projector), stack) if tall else exact_matmul(stack, projector)
+    return projector, small
 
 
 @jax.jit(static_argnums=(3, 4))

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from gradtx.core.context import Context
@@ -18,7 +18,6 @@ from gradtx.core.storage.slots import Slot
 from gradtx.linalg import adjoint, newton_schulz, singular_values
 from gradtx.numerics import norm, safe_divide, safe_sqrt
 from gradtx.rules.matrices import as_matrix_axes
-from gradtx.tree import vdot
 
 STANDARD_COEFFICIENTS = 3.4445, -4.775, 2.0315
 _PRESETS = {
@@ -51,10 +50,10 @@ class scale_by_muon(Rule):
             for each step, "standard" or "dion".
         ns_steps: The number of those steps.
         beta: The momentum's decay.
-        eps: Keeps the first normalization finite.
+        eps: A momentum whose norm is below about this gives a shorter step.
         mu_dtype: The type to store the momentum in.
         nesterov: Whether to look one step ahead in the momentum.
-        adaptive: Whether to multiply the result by its inner product with the momentum.
+        adaptive: Whether to multiply each matrix by its inner product with the momentum.
         preconditioning: How X is scaled to a spectral norm of at most 1: by its "frobenius",
             "spectral" or "schatten" 4-norm, or row by row ("aol").
         weight_dimension_numbers: The axes of each leaf's matrices. Every leaf must have some.
@@ -99,8 +98,11 @@ class scale_by_muon(Rule):
         ahead = self.beta.look_ahead(mu, g) if self.nesterov else self.beta.debias(mu)
         if not (axes := self.weight_dimension_numbers):
             return {"mu": mu, "result": ahead}
-        result = axes.join(self.orthogonalized(axes.split(ahead)), g.shape)
-        return {"mu": mu, "result": vdot(ahead, result) * result if self.adaptive else result}
+        stack = axes.split(ahead)
+        result = self.orthogonalized(stack)
+        if self.adaptive:
+            result *= (stack.conj() * result).real.sum((-2, -1), keepdims=True).astype(g.dtype)
+        return {"mu": mu, "result": axes.join(result, g.shape)}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return leaf.result
@@ -108,23 +110,23 @@ class scale_by_muon(Rule):
     def orthogonalized(self, x: Array) -> Array:
         rows = jnp.asarray(self.ns_coeffs, x.dtype)
         rows = rows if rows.ndim == 2 else jnp.broadcast_to(rows, (self.ns_steps, 3))
-        x = x * safe_divide(1, self.spectral_bound(x)).astype(x.dtype)
-        return newton_schulz(x, rows)
+        # In units of the largest element, no square or fourth power overflows or underflows.
+        unit = lax.stop_gradient(jnp.maximum(abs(x).max((-2, -1), keepdims=True), self.eps))
+        unit = jnp.where(unit == 0, 1, unit)
+        bound = self.spectral_bound(x / unit.astype(x.dtype), self.eps / unit)
+        return newton_schulz(x * safe_divide(1, bound * unit).astype(x.dtype), rows)
 
-    def spectral_bound(self, x: Array) -> Array:
-        size = norm(x, (-2, -1), keepdims=True)
+    def spectral_bound(self, x: Array, eps: Array) -> Array:
         if self.preconditioning == "frobenius":
-            return size + self.eps
+            return norm(x, (-2, -1), keepdims=True) + eps
         if x.shape[-2] > x.shape[-1]:
-            return self.spectral_bound(x.mT).mT
-        unit = safe_divide(x, size.astype(x.dtype))  # so that fourth powers cannot overflow
+            return self.spectral_bound(x.mT, eps).mT
         if self.preconditioning == "spectral":
-            largest = singular_values(unit)[..., :1, None]
-            return size * largest + self.eps
-        gram = unit @ adjoint(unit)
+            return singular_values(x)[..., :1, None] + eps
+        gram = x @ adjoint(x)
         by_row = self.preconditioning == "aol"
         bound = abs(gram).sum(-1, keepdims=True) if by_row else norm(gram, (-2, -1), keepdims=True)
-        return jnp.maximum(size * safe_sqrt(bound), 1e-4)
+        return jnp.maximum(safe_sqrt(bound), eps)
 
 
 class scale_by_shape(Rule):

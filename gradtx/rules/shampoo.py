@@ -4,6 +4,7 @@ import math
 from dataclasses import KW_ONLY
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,13 +16,18 @@ from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
 from gradtx.linalg import (
     adjoint,
+    eigenvalue_order,
     exact_matmul,
     identity_like,
     inverse_fourth_roots,
     refined_eigenvectors,
+    trace,
 )
 from gradtx.numerics import abs_sq, computed_if, normalize
 from gradtx.rules.matrices import as_matrix_axes
+
+# The growth of a block's statistics, in one step, that makes its roots useless.
+_SURGE = 1e6
 
 
 class _Kronecker(Rule):
@@ -69,6 +75,11 @@ def _grams(blocks: Array) -> tuple[Array, Array]:
     return exact_matmul(blocks, adjoint(blocks)), exact_matmul(adjoint(blocks), blocks)
 
 
+def _between(left: Array, x: Array, right: Array) -> Array:
+    # Rounded operands would bury the weak directions of x, which preconditioning then magnifies.
+    return exact_matmul(exact_matmul(left, x), right)
+
+
 class scale_by_shampoo(_Kronecker):
     """Shampoo's direction (Gupta et al., 2018): L^(−1/4)·G·R^(−1/4), with L and R from GGᵀ and GᵀG.
 
@@ -78,7 +89,8 @@ class scale_by_shampoo(_Kronecker):
         b2: The decay of the averages L and R. With `None` they are sums, as in the paper.
         eps: Added to their diagonals.
         relative_eps: Added too, times the trace, to stay above their rounding errors.
-        update_every: The roots are computed at the first step, and then at this interval.
+        update_every: The roots are computed at the first step, and then at this interval. A block
+            also gets new roots when its gradient is 1,000 times as large as all its earlier ones.
         block_size: A longer side is cut into equal blocks, each with its own L and R.
         weight_dimension_numbers: The axes of each leaf's matrices, or `None` for no matrix.
     """
@@ -104,15 +116,20 @@ class scale_by_shampoo(_Kronecker):
         blocks = self.blocks(g)
         left, right = map(self.updated, (leaf.left, leaf.right), _grams(blocks))
 
+        # A block that was idle has roots that are far too large for its first real gradient.
+        woke = _SURGE * trace(leaf.left).real < trace(left).real
+        due, old = (
+            woke | ((leaf.step - 1) % self.update_every == 0),
+            [leaf.left_root, leaf.right_root],
+        )
+
         def roots() -> list[Array]:
             sides = [self.debiased(left), self.debiased(right)]
-            return inverse_fourth_roots(sides, self.eps, self.relative_eps)
+            new = inverse_fourth_roots(sides, self.eps, self.relative_eps)
+            return [jnp.where(due, *pair) for pair in zip(new, old, strict=True)]
 
-        # Roots from before the first gradient that was not 0 would be far too large.
-        unset = jnp.trace(leaf.left, axis1=-2, axis2=-1).sum() == 0
-        due = unset | ((leaf.step - 1) % self.update_every == 0)
-        before, behind = computed_if(due, roots, [leaf.left_root, leaf.right_root])
-        result = self.joined(before @ blocks @ behind, g.shape)
+        before, behind = computed_if(due.any(), roots, old)
+        result = self.joined(_between(before, blocks, behind), g.shape)
         return {
             "left": left,
             "right": right,
@@ -130,7 +147,8 @@ class scale_by_shampoo(_Kronecker):
 class scale_by_soap(_Kronecker):
     """SOAP's direction (Vyas et al., 2024): Adam's, in the eigenbases of Shampoo's L and R.
 
-    The bases start as the identity. Every `update_every` steps, one step of orthogonal iteration
+    The bases start as the identity. Every `update_every` steps, their vectors are sorted by their
+    estimated eigenvalues, along with Adam's second moments. One step of orthogonal iteration then
     refines them, with `relative_eps` times the trace on the diagonal. A leaf that is no matrix gets
     plain Adam. `block_size` and `weight_dimension_numbers` are those of `scale_by_shampoo`.
     """
@@ -155,19 +173,28 @@ class scale_by_soap(_Kronecker):
             result, nu = self.adam(g, mu, leaf.nu)
             return {"mu": mu, "nu": nu, "result": result}
         blocks, bases = self.blocks(g), [leaf.left_basis, leaf.right_basis]
-        turned = (adjoint(bases[0]) @ x @ bases[1] for x in (blocks, self.blocks(mu)))
+        turned = (_between(adjoint(bases[0]), x, bases[1]) for x in (blocks, self.blocks(mu)))
         step, nu = self.adam(next(turned), next(turned), leaf.nu)
         result = self.joined(bases[0] @ step @ adjoint(bases[1]), g.shape)
         sides = list(map(self.b2.average, (leaf.left, leaf.right), _grams(blocks)))
 
-        def refined() -> list[Array]:
-            return refined_eigenvectors(sides, bases, self.relative_eps)
+        def refreshed() -> list[Array]:
+            # Orthogonal iteration puts the strongest direction first, so its moments must be there.
+            rows, columns = map(eigenvalue_order, sides, bases)
+            ordered = [_take(bases[0], rows, -1), _take(bases[1], columns, -1)]
+            refined = refined_eigenvectors(sides, ordered, self.relative_eps)
+            return [*refined, _take(_take(nu, rows, -2), columns, -1)]
 
-        new_bases = lax.cond(leaf.step % self.update_every == 0, refined, lambda: bases)
-        names = "left", "right", "left_basis", "right_basis"
-        return {"mu": mu, "nu": nu, "result": result} | dict(
-            zip(names, sides + new_bases, strict=True)
-        )
+        new = lax.cond(leaf.step % self.update_every == 0, refreshed, lambda: [*bases, nu])
+        names = "left", "right", "left_basis", "right_basis", "nu"
+        return {"mu": mu, "result": result} | dict(zip(names, sides + new, strict=True))
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return leaf.result
+
+
+def _take(blocks: Array, order: Array, axis: int) -> Array:
+    """Each block with its rows (axis −2) or its columns (axis −1) in its own order."""
+    return jax.vmap(lambda block, indices: jnp.take(block, indices, axis, mode="clip"))(
+        blocks, order
+    )
