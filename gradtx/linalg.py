@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,7 +14,7 @@ exact_matmul = functools.partial(jnp.matmul, precision="highest")
 
 _ORDERS = 3
 # Each Newton–Schulz step on a Gram matrix multiplies its rounding errors by 12.
-_GRAM_STEPS = 5
+_LONGEST_RUN = 5
 
 
 def adjoint(x: Array) -> Array:
@@ -26,7 +27,7 @@ def identity_like(x: Array) -> Array:
 
 def trace(x: Array) -> Array:
     """Each matrix's trace, in a shape that broadcasts against the stack."""
-    return jnp.trace(x, axis1=-2, axis2=-1)[..., None, None]
+    return jnp.diagonal(x, 0, -2, -1).sum(-1)[..., None, None]
 
 
 def svd(stack: Array) -> tuple[Array, Array, Array]:
@@ -75,49 +76,55 @@ def _change_of_root(roots: Array, change: Array) -> Array:
     return result
 
 
-def eigenvalue_order(matrix: Array, basis: Array) -> Array:
-    """The indices that sort approximate eigenvectors by their Rayleigh quotients, largest first."""
-    quotients = (basis.conj() * exact_matmul(matrix, basis)).real.sum(-2)
-    # A quotient below 0 is a rounding error, and must not move its vector behind the padding.
-    return jnp.argsort(-jnp.maximum(lax.stop_gradient(quotients), 0), stable=True)
+def reordered(stack: Array, orders: Array, axis: int) -> Array:
+    """Each matrix with its rows (axis −2) or its columns (axis −1) in its own order."""
+    return jax.vmap(functools.partial(jnp.take, axis=axis, mode="clip"))(stack, orders)
 
 
 def refined_eigenvectors(
     stacks: Sequence[Array], bases: Sequence[Array], relative_eps: Array
-) -> list[Array]:
-    """One step of orthogonal iteration. The ridge keeps it smooth where a matrix is singular."""
+) -> tuple[list[Array], list[Array]]:
+    """One step of orthogonal iteration, and the order into which it first sorts the vectors.
+
+    The largest Rayleigh quotient comes first. The ridge keeps it smooth where a matrix is singular.
+    """
+    orders = []
 
     def refined(matrix: Array, basis: Array) -> Array:
         product = exact_matmul(safe_divide(matrix, trace(matrix)), basis)
-        return decompose(jnp.linalg.qr, product + relative_eps.astype(basis.dtype) * basis)[0]
+        quotients = lax.stop_gradient((basis.conj() * product).real.sum(-2))
+        # A quotient below 0 is a rounding error, and must not move its vector behind any padding.
+        orders.append(jnp.argsort(-jnp.maximum(quotients, 0), stable=True))
+        product += relative_eps.astype(basis.dtype) * basis
+        return decompose(jnp.linalg.qr, reordered(product, orders[-1], -1))[0]
 
-    return one_after_another(refined, stacks, bases)
+    return one_after_another(refined, stacks, bases), orders
 
 
 def newton_schulz(x: Array, coefficients: Array) -> Array:
     """X ← (a + b·XXᴴ + c·(XXᴴ)²)·X, for each row (a, b, c)."""
-    if max(x.shape[-2:]) <= 1.5 * min(x.shape[-2:]):
-        return _step_by_step(x, coefficients)
-    # The shortcut needs full-precision products, which on an accelerator cost more than it saves.
-    return lax.platform_dependent(x, coefficients, cpu=_on_gram_matrix, default=_step_by_step)
+    is_oblong = max(x.shape[-2:]) > 1.5 * min(x.shape[-2:])
+    in_runs = functools.partial(_in_runs, run=_LONGEST_RUN if is_oblong else 1)
+    # Runs need full-precision products, which on an accelerator cost more than the runs save.
+    return lax.platform_dependent(x, coefficients, cpu=in_runs, default=_step_by_step)
 
 
 def _step_by_step(x: Array, coefficients: Array) -> Array:
     is_tall = x.shape[-2] > x.shape[-1]
     for a, b, c in coefficients:
         gram = adjoint(x) @ x if is_tall else x @ adjoint(x)
-        factor = b * gram + c * (gram @ gram)
+        factor = b * gram + (c * gram) @ gram
         # a·X is the largest term, so it stays out of the product, whose operands may be rounded.
         x = a * x + (x @ factor if is_tall else factor @ x)
     return x
 
 
-def _on_gram_matrix(x: Array, coefficients: Array) -> Array:
-    """Takes several steps on an oblong X's smaller Gram matrix before X itself is touched."""
+def _in_runs(x: Array, coefficients: Array, run: int) -> Array:
+    """Takes `run` steps on X's smaller Gram matrix before X itself is touched."""
     is_tall, times = x.shape[-2] > x.shape[-1], exact_matmul
-    for stop in reversed(range(len(coefficients), 0, -_GRAM_STEPS)):
+    for stop in reversed(range(len(coefficients), 0, -run)):
         gram, factors = times(adjoint(x), x) if is_tall else times(x, adjoint(x)), list[Array]()
-        for a, b, c in coefficients[max(stop - _GRAM_STEPS, 0) : stop]:
+        for a, b, c in coefficients[max(stop - run, 0) : stop]:
             gram = times(times(factors[-1], gram), factors[-1]) if factors else gram
             factors.append(a * identity_like(gram) + b * gram + c * times(gram, gram))
         total = functools.reduce(times, factors)

@@ -210,7 +210,7 @@ def test_a_model_too_large_for_any_memory_takes_none(compilations):
 def test_integers_are_frozen_and_what_is_no_array_has_no_row():
     params = {"act": jnp.tanh, "ids": np.arange(5), "name": "x", "none": None, "w": 1.0}
     ids, w, _ = gradtx.summary(gradtx.adamw(0.1), params).rows
-    assert ids == ("ids", ("ids",), 5, 0, (), (), False, True)
+    assert ids == ("ids", ("ids",), 5, 0, (), (), False, True, None)
     assert (w.name, w.size, w.state_bytes, w.decays, w.frozen) == ("w", 1, 8, True, False)
 
 
@@ -255,6 +255,16 @@ def test_groups_of_one_optimizer_at_two_rates_stay_apart():
     table = gradtx.summary(tx, PARAMS).grouped()
     assert [row.labels for row in table.rows] == [("slow",), ("fast",), ()]
     assert "slow" in str(table)
+
+
+@pytest.mark.parametrize("optimizer", [gradtx.muon, gradtx.shampoo, gradtx.soap, gradtx.galore])
+def test_matrix_axes(optimizer):
+    params = {"bias": jnp.ones(2), "head": jnp.ones((3, 2)), "layers": jnp.ones((4, 3, 3))}
+    table = gradtx.summary(optimizer(0.1, stacked="layers"), params).grouped()
+    expected = [None, gradtx.DimensionNumbers(0, 1), gradtx.DimensionNumbers(1, 2), None]
+    assert [row.axes for row in table.rows] == expected
+    assert "matrix axes" in str(table)
+    assert "1 × 2" in str(table)
 
 
 def test_the_guide_shows_what_is_printed():

@@ -1,5 +1,6 @@
 """An optimizer's state, kept in a few directions of each matrix."""
 
+from dataclasses import KW_ONLY
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from gradtx.core.module.fields import hyper, integer
 from gradtx.core.module.hyper import Hyper
 from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.trees.labels import optional_mask
 from gradtx.core.trees.layout import Leaves
 from gradtx.core.trees.leaves import fill_like
 from gradtx.linalg import adjoint, exact_matmul, svd
@@ -26,7 +28,7 @@ from gradtx.numerics import (
     working_dtype,
 )
 from gradtx.rules.adam import scale_by_adam
-from gradtx.rules.matrices import DimensionNumbers, as_matrix_axes
+from gradtx.rules.matrices import DimensionNumbers, add_stacked, as_matrix_axes
 
 _NO_DERIVATIVE = (
     "GaLore cannot be differentiated through its gradients, since singular vectors have no "
@@ -48,6 +50,8 @@ class scale_by_galore(GradientTransformation):
         base_optimizer: A direction that needs no params. The default is `scale_by_adam()`.
         weight_dimension_numbers: The axes of each leaf's matrices. By default, leaves of two axes
             are projected, and the others reach `base_optimizer` whole.
+        stacked: Which leaves begin with an axis of layers or experts, as a mask. In the place of
+            `True`, a number counts such leading axes, and in `by_path` a tuple names them.
     """
 
     rank: int = integer(128)
@@ -55,9 +59,15 @@ class scale_by_galore(GradientTransformation):
     scale: Hyper = hyper(1.0, at_least=0)
     base_optimizer: GradientTransformation = data(None, convert=_as_base)
     weight_dimension_numbers: Any = static(None, convert=lambda x: as_matrix_axes(x, "plain"))
+    _: KW_ONLY
+    stacked: Any = static(None, convert=optional_mask)
 
     returns = "direction"
     stateful = reshapes_state = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        add_stacked(self)
 
     def _axes(self, ctx: Context) -> dict[int, Any]:
         labels = ctx.plan.labels["weight_dimension_numbers"]

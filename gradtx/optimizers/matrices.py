@@ -17,10 +17,9 @@ from gradtx.core.trees.layout import Layout
 from gradtx.optimizers.adam import adamw
 from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.decay import NonNegativeDecay
-from gradtx.rules.matrices import as_matrix_axes
 from gradtx.rules.moments import scale_by_rms
 from gradtx.rules.momentum import ema
-from gradtx.rules.muon import STANDARD_COEFFICIENTS, scale_by_muon, scale_by_shape
+from gradtx.rules.muon import STANDARD_COEFFICIENTS, as_muon_axes, scale_by_muon, scale_by_shape
 from gradtx.rules.scaling import scale_by_learning_rate
 from gradtx.rules.shampoo import scale_by_shampoo, scale_by_soap
 
@@ -59,14 +58,16 @@ def muon(
     adam_learning_rate: Hyper = None,
     muon_weight_dimension_numbers: Any = None,
     consistent_rms: Hyper = None,
+    stacked: Any = None,
 ) -> Links:
     """Muon (Jordan et al., 2024) for matrices, and AdamW for the other leaves. See `scale_by_muon`.
 
     By default, embeddings, biases and scales go to AdamW, as does a leaf of more than two axes that
-    is not named `kernel` or `weight`. `muon_weight_dimension_numbers` overrides that. With
+    is not named `kernel` or `weight`. `stacked` selects the leaves that begin with an axis of
+    layers or experts, and `muon_weight_dimension_numbers` gives any leaf's axes outright. With
     `consistent_rms=0.2`, a rate that was tuned for AdamW suits the matrices too.
     """
-    axes = as_matrix_axes(muon_weight_dimension_numbers, guess="named")
+    given = as_muon_axes(muon_weight_dimension_numbers)
     direction = scale_by_muon(
         ns_coeffs,
         ns_steps,
@@ -76,8 +77,12 @@ def muon(
         nesterov=nesterov,
         adaptive=adaptive,
         preconditioning=preconditioning,
-        weight_dimension_numbers=axes,
+        weight_dimension_numbers=dataclasses.replace(
+            given, keyword="muon_weight_dimension_numbers"
+        ),
+        stacked=stacked,
     )
+    axes = direction.weight_dimension_numbers
     matrices = chain(
         direction,
         scale_by_shape(axes, consistent_rms),
@@ -115,6 +120,7 @@ def shampoo(
     update_every: int = 10,
     block_size: int = 512,
     weight_dimension_numbers: Any = None,
+    stacked: Any = None,
 ) -> Links:
     """Shampoo (Gupta et al., 2018), with the blocks and the grafting of Anil et al. (2020).
 
@@ -129,6 +135,7 @@ def shampoo(
         update_every=update_every,
         block_size=block_size,
         weight_dimension_numbers=weight_dimension_numbers,
+        stacked=stacked,
     )
     return [
         direction if grafting is None else graft(direction, grafting, flip=False),
@@ -151,6 +158,7 @@ def soap(
     update_every: int = 10,
     block_size: int = 512,
     weight_dimension_numbers: Any = None,
+    stacked: Any = None,
 ) -> Links:
     """SOAP (Vyas et al., 2024): AdamW in Shampoo's eigenbases. See `scale_by_soap`."""
     direction = scale_by_soap(
@@ -161,6 +169,7 @@ def soap(
         update_every=update_every,
         block_size=block_size,
         weight_dimension_numbers=weight_dimension_numbers,
+        stacked=stacked,
     )
     return [direction, NonNegativeDecay(weight_decay, mask), scale_by_learning_rate(learning_rate)]
 
@@ -175,9 +184,11 @@ def galore(
     weight_decay: Hyper = 0.0,
     mask: Any = None,
     weight_dimension_numbers: Any = None,
+    *,
+    stacked: Any = None,
 ) -> Links:
     """GaLore (Zhao et al., 2024): AdamW with low-rank moments. See `scale_by_galore`."""
     direction = scale_by_galore(
-        rank, update_proj_gap, scale, base_optimizer, weight_dimension_numbers
+        rank, update_proj_gap, scale, base_optimizer, weight_dimension_numbers, stacked=stacked
     )
     return [direction, NonNegativeDecay(weight_decay, mask), scale_by_learning_rate(learning_rate)]

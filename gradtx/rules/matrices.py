@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,12 +10,9 @@ import numpy as np
 from jax import Array
 
 from gradtx.core.trees.labels import Labels, as_labels
-from gradtx.core.trees.layout import Layout, Path
+from gradtx.core.trees.layout import Layout
 from gradtx.numerics import gathered
-
-_TABLE = re.compile(r"embed|^w[tp]e$", re.IGNORECASE)
-_VECTOR = re.compile(r"(^|_)(bias|scale)$", re.IGNORECASE)
-_LARGEST_WINDOW = 16
+from gradtx.rules.matrix_names import NamedLeaf, Names, UnclearAxes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,47 +57,121 @@ class MatrixAxes(Labels):
     """Labels each leaf with its `DimensionNumbers`, or with `False` if it is no matrix."""
 
     given: Labels | None = None
-    guess: str = "any"
-    """Without `given`: "any", "named" (more than two axes need a weight's name) or "plain"."""
+    """The user's axes. `True` leaves a leaf to `reading`."""
+    reading: str = "names"
+    """By "names", by names with inputs and outputs told apart ("oriented"), or "plain"."""
+    stacked: Labels | None = None
+    keyword: str = dataclasses.field(default="weight_dimension_numbers", repr=False)
+    """The argument that errors tell the user to pass."""
 
     def resolve(self, layout: Layout, positions: Iterable[int], what: str) -> dict[int, Hashable]:
-        positions = list(positions)
-        given = self.given and self.given.resolve(layout, positions, what)
-        labels: dict[int, Hashable] = {}
+        positions, owner = list(positions), what.partition(":")[0]
+        what = f"{owner}: {self.keyword}"
+        given = self.given.resolve(layout, positions, what) if self.given else {}
+        unread = [i for i in positions if given.get(i, True) is True]
+        labels: dict[int, Any] = given | self._read(layout, unread, owner)
         for i in positions:
             shape = np.shape(layout.leaves[i])
-            axes: Any = given[i] if given else self._guessed(layout.paths[i], shape)
-            labels[i] = axes = len(shape) > 1 and 0 not in shape and axes
+            labels[i] = axes = len(shape) > 1 and 0 not in shape and labels[i]
             try:
                 axes is False or axes.groups(len(shape))
             except (ValueError, AttributeError):
                 raise ValueError(f"{what}: {axes!r} does not fit {layout.describe(i)}.") from None
+        return {i: labels[i] for i in positions}
+
+    def _read(self, layout: Layout, positions: list[int], owner: str) -> dict[int, Any]:
+        stacks = (
+            self.stacked.resolve(layout, positions, f"{owner}: stacked") if self.stacked else {}
+        )
+        pairs = zip(layout.paths, layout.leaves, strict=True)
+        names = Names({path: tuple(x.shape) for path, x in pairs if hasattr(x, "shape")})
+        labels: dict[int, Any] = dict.fromkeys(positions, False)
+        for i in positions:
+            shape = np.shape(layout.leaves[i])
+            where = f"{layout.describe(i)}, of shape {shape}"
+            stack = _stack_axes(stacks[i], f"{owner}: stacked", where) if stacks else None
+            leaf = NamedLeaf(names, layout.paths[i], stack)
+            if stack and leaf.name == "kernel" and (len(leaf.shape) < 2 or stack[-1] >= len(shape)):
+                raise ValueError(
+                    f"{owner}: stacked gives the axes {stack} to {where}, which leaves no matrix. "
+                    "Select only the subtrees whose layers or experts share their arrays."
+                )
+            try:
+                labels[i] = 0 not in shape and self._axes(leaf)
+            except UnclearAxes as error:
+                lines = "".join(f"\n  {line}" for line in self._cures(leaf))
+                problem = f"cannot tell the inputs and outputs of {where}, since {error}"
+                raise ValueError(
+                    f"{owner}: {problem}. Pass the line that is true:{lines}"
+                ) from None
         return labels
 
-    def _guessed(self, path: Path, shape: tuple[int, ...]) -> DimensionNumbers | bool:
-        ndim, name = len(shape), path[-1] if path else ""
-        if self.guess == "plain":
-            return ndim == 2 and DimensionNumbers()
-        is_table = name != "kernel" and any(map(_TABLE.search, path[-2:]))
-        is_unknown = self.guess == "named" and ndim > 2 and name not in ("kernel", "weight")
-        if is_table or is_unknown or _VECTOR.search(name):
+    def _axes(self, leaf: NamedLeaf) -> DimensionNumbers | bool:
+        if self.reading == "plain":
+            sides = ([0], [1]) if len(leaf.shape) == 2 else None
+        else:
+            sides = leaf.sides(self.reading == "oriented")
+        own = _own_axes(leaf)
+        return sides is not None and DimensionNumbers(*([own[a] for a in side] for side in sides))
+
+    def _is_clear(self, leaf: NamedLeaf) -> bool:
+        try:
+            return bool(self._axes(leaf))
+        except UnclearAxes:
             return False
-        return ndim > 1 and _by_shape(shape, name == "weight", path[-2:] == ("out", "kernel"))
+
+    def _cures(self, leaf: NamedLeaf) -> Iterator[str]:
+        """The arguments that would settle a leaf's axes, each with its meaning."""
+        own, known = _own_axes(leaf), leaf.stacked or ()
+        if leaf.stacked is None and self._is_clear(leaf._replace(stacked=())):
+            yield "stacked=False  # no axis of any leaf counts layers or experts"
+        keep = "; put your other patterns after it" if self.stacked else ""
+        for added in own[:1], own[1:2], own[:2]:
+            stack = tuple(sorted((*known, *added)))
+            if self._is_clear(leaf._replace(stacked=stack)):
+                value = len(stack) if stack[-1] < len(stack) else stack
+                line = f"stacked=gradtx.by_path({{{_subtree(leaf, stack)!r}: {value}}}, default=0)"
+                yield f"{line}  # the axes {stack} count layers or experts{keep}"
+        # As in Flax: inputs and then outputs, or a transposed layer. A `weight` is the reverse.
+        order = own[::-1] if leaf.outputs_first else own
+        splits = [(order[:n], order[n:]) for n in range(1, len(own))]
+        for sides in [*splits, ((*order[:-2], order[-1]), order[-2:-1])]:
+            inputs, outputs = (tuple(sorted(side)) for side in sides)
+            axes = f"{{{_pattern(leaf.path)!r}: gradtx.DimensionNumbers({inputs}, {outputs})}}"
+            meaning = f"the inputs are the axes {inputs}"
+            yield f"{self.keyword}=gradtx.by_path({axes}, default=True)  # {meaning}"
 
 
-def _by_shape(shape: tuple[int, ...], outputs_first: bool, is_output: bool) -> DimensionNumbers:
-    """Tells convolutions and attention heads from a stack of plain matrices."""
-    ndim, (*leading, rows, columns) = len(shape), shape
-    if outputs_first:
-        is_convolution = ndim > 2 and max(shape[2:]) <= _LARGEST_WINDOW
-        return DimensionNumbers(range(1, ndim), 0) if is_convolution else DimensionNumbers(-2, -1)
-    if ndim > 3 and len(set(leading)) == 1 and leading[0] <= _LARGEST_WINDOW:
-        return DimensionNumbers(range(ndim - 1), -1)
-    if leading[-1:] == [rows * columns]:
-        return DimensionNumbers(-3, (-2, -1))
-    return DimensionNumbers(
-        (-3, -2) if is_output and ndim > 2 and leading[-1] * rows == columns else -2, -1
-    )
+def _own_axes(leaf: NamedLeaf) -> tuple[int, ...]:
+    """The axes that do not stack."""
+    ndim = len(leaf.names.shapes.get(leaf.path, ()))
+    return tuple(axis for axis in range(ndim) if axis not in (leaf.stacked or ()))
+
+
+def _stack_axes(label: Any, what: str, where: str) -> tuple[int, ...]:
+    axes = label if isinstance(label, tuple) else (label,)
+    if not all(isinstance(n, int | np.integer) and n >= 0 for n in axes):
+        raise ValueError(
+            f"{what} must give a bool, a number of leading axes or a tuple of axes counted from 0, "
+            f"but gives {label!r} to {where}."
+        )
+    return tuple(sorted(set(label)) if isinstance(label, tuple) else range(label))
+
+
+def _subtree(leaf: NamedLeaf, stack: tuple[int, ...]) -> str:
+    """A pattern for the largest subtree around a leaf that could be stacked as it is."""
+
+    def lengths(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [shape[axis : axis + 1] for axis in stack]
+
+    shapes = leaf.names.shapes
+    others = [path for path in shapes if lengths(shapes[path]) != lengths(shapes[leaf.path])]
+    starts = (leaf.path[:n] for n in range(len(leaf.path) + 1))
+    return _pattern(next(s for s in starts if all(path[: len(s)] != s for path in others)))
+
+
+def _pattern(path: tuple[str, ...]) -> str:
+    return "/".join(path) or "*"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,9 +194,16 @@ def _tidy(tree: Any) -> Any:
     return jax.tree.map(convert, tree, is_leaf=lambda x: x is None or is_axes(x))
 
 
-def as_matrix_axes(value: Any, guess: str = "any") -> MatrixAxes:
+def as_matrix_axes(value: Any, reading: str = "names") -> MatrixAxes:
     """Takes `None`, dimension numbers, a prefix tree of them, a function, or `by_path`."""
     if value is None or isinstance(value, MatrixAxes):
-        return value or MatrixAxes(None, guess)
+        return value or MatrixAxes(None, reading)
     is_function = callable(value) and jax.tree.leaves(value) == [value]
-    return MatrixAxes(as_labels(_Tidied(value) if is_function else _tidy(value)))
+    return MatrixAxes(as_labels(_Tidied(value) if is_function else _tidy(value)), reading)
+
+
+def add_stacked(tx: Any) -> None:
+    """Moves a new transformation's `stacked` into its `weight_dimension_numbers`."""
+    if tx.stacked is not None:
+        axes = dataclasses.replace(tx.weight_dimension_numbers, stacked=tx.stacked)
+        vars(tx).update(weight_dimension_numbers=axes, stacked=None)

@@ -15,9 +15,10 @@ from gradtx.core.module.fields import as_dtype, as_number, choice, decay_rate, h
 from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
+from gradtx.core.trees.labels import optional_mask
 from gradtx.linalg import adjoint, newton_schulz, singular_values
 from gradtx.numerics import norm, safe_divide, safe_sqrt
-from gradtx.rules.matrices import as_matrix_axes
+from gradtx.rules.matrices import MatrixAxes, add_stacked, as_matrix_axes
 
 STANDARD_COEFFICIENTS = 3.4445, -4.775, 2.0315
 _PRESETS = {
@@ -42,6 +43,11 @@ def _as_coefficients(value: Any) -> Any:
     return tuple(map(_as_coefficients if np.ndim(value) == 2 else as_number, value))
 
 
+def as_muon_axes(value: Any) -> MatrixAxes:
+    """Muon scales a step by the ratio of outputs to inputs, so it must know which are which."""
+    return as_matrix_axes(value, "oriented")
+
+
 class scale_by_muon(Rule):
     """Muon's direction (Jordan et al., 2024): momentum, with its singular values brought near 1.
 
@@ -57,6 +63,8 @@ class scale_by_muon(Rule):
         preconditioning: How X is scaled to a spectral norm of at most 1: by its "frobenius",
             "spectral" or "schatten" 4-norm, or row by row ("aol").
         weight_dimension_numbers: The axes of each leaf's matrices. Every leaf must have some.
+        stacked: Which leaves begin with an axis of layers or experts, as a mask. In the place of
+            `True`, a number counts such leading axes, and in `by_path` a tuple names them.
     """
 
     ns_coeffs: Any = data(STANDARD_COEFFICIENTS, convert=_as_coefficients)
@@ -68,13 +76,15 @@ class scale_by_muon(Rule):
     nesterov: bool = static(True)
     adaptive: bool = static(False)
     preconditioning: str = choice("frobenius", "spectral", "aol", "schatten")
-    weight_dimension_numbers: Any = static(None, convert=as_matrix_axes)
+    weight_dimension_numbers: Any = static(None, convert=as_muon_axes)
+    stacked: Any = static(None, convert=optional_mask)
 
     returns = "direction"
     costly = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        add_stacked(self)
         if isinstance(self.ns_coeffs[0], tuple) and len(self.ns_coeffs) > self.ns_steps:
             raise FieldError(self.name, "ns_coeffs", "must have no more rows than ns_steps.")
 
@@ -132,7 +142,7 @@ class scale_by_muon(Rule):
 class scale_by_shape(Rule):
     """g·√max(1, outputs/inputs), or g·consistent_rms·√max(inputs, outputs) (Liu et al., 2025)."""
 
-    weight_dimension_numbers: Any = static(None, convert=as_matrix_axes)
+    weight_dimension_numbers: Any = static(None, convert=as_muon_axes)
     consistent_rms: Hyper = hyper(None, at_least=0)
 
     returns = "gradient"

@@ -4,7 +4,6 @@ import math
 from dataclasses import KW_ONLY
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,17 +13,18 @@ from gradtx.core.module.fields import decay_rate, hyper, integer
 from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
+from gradtx.core.trees.labels import optional_mask
 from gradtx.linalg import (
     adjoint,
-    eigenvalue_order,
     exact_matmul,
     identity_like,
     inverse_fourth_roots,
     refined_eigenvectors,
+    reordered,
     trace,
 )
 from gradtx.numerics import abs_sq, computed_if, normalize
-from gradtx.rules.matrices import as_matrix_axes
+from gradtx.rules.matrices import add_stacked, as_matrix_axes
 
 # The growth of a block's statistics, in one step, that makes its roots useless.
 _SURGE = 1e6
@@ -37,9 +37,14 @@ class _Kronecker(Rule):
     update_every: int = integer(10)
     block_size: int = integer(512)
     weight_dimension_numbers: Any = static(None, convert=as_matrix_axes)
+    stacked: Any = static(None, convert=optional_mask)
 
     returns = "direction"
     costly = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        add_stacked(self)
 
     def blocks(self, x: Array) -> Array:
         """x as a stack of equal blocks. Zeros pad it, and affect nothing."""
@@ -93,6 +98,8 @@ class scale_by_shampoo(_Kronecker):
             also gets new roots when its gradient is 1,000 times as large as all its earlier ones.
         block_size: A longer side is cut into equal blocks, each with its own L and R.
         weight_dimension_numbers: The axes of each leaf's matrices, or `None` for no matrix.
+        stacked: Which leaves begin with an axis of layers or experts, as a mask. In the place of
+            `True`, a number counts such leading axes, and in `by_path` a tuple names them.
     """
 
     b2: Hyper = decay_rate(None)
@@ -150,7 +157,7 @@ class scale_by_soap(_Kronecker):
     The bases start as the identity. Every `update_every` steps, their vectors are sorted by their
     estimated eigenvalues, along with Adam's second moments. One step of orthogonal iteration then
     refines them, with `relative_eps` times the trace on the diagonal. A leaf that is no matrix gets
-    plain Adam. `block_size` and `weight_dimension_numbers` are those of `scale_by_shampoo`.
+    plain Adam. `block_size`, `weight_dimension_numbers` and `stacked` are as in `scale_by_shampoo`.
     """
 
     b1: Hyper = decay_rate(0.95)
@@ -163,38 +170,28 @@ class scale_by_soap(_Kronecker):
         bases = self.side_slots("left_basis", "right_basis", identity=True)
         return {"mu": Slot(), "nu": nu} | self.side_slots("left", "right") | bases
 
-    def adam(self, g: Array, mu: Array, nu: Array) -> tuple[Array, Array]:
-        nu = self.b2.average(nu, abs_sq(g))
-        return normalize(self.b1.debias(mu), self.b2.debias(nu), self.eps), nu
+    def adam(self, mu: Array, nu: Array) -> Array:
+        return normalize(self.b1.debias(mu), self.b2.debias(nu), self.eps)
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         mu = self.b1.average(leaf.mu, g)
         if not self.weight_dimension_numbers:
-            result, nu = self.adam(g, mu, leaf.nu)
-            return {"mu": mu, "nu": nu, "result": result}
+            return {"mu": mu, "nu": self.b2.average(leaf.nu, abs_sq(g))}
         blocks, bases = self.blocks(g), [leaf.left_basis, leaf.right_basis]
         turned = (_between(adjoint(bases[0]), x, bases[1]) for x in (blocks, self.blocks(mu)))
-        step, nu = self.adam(next(turned), next(turned), leaf.nu)
+        nu = self.b2.average(leaf.nu, abs_sq(next(turned)))
+        step = self.adam(next(turned), nu)
         result = self.joined(bases[0] @ step @ adjoint(bases[1]), g.shape)
         sides = list(map(self.b2.average, (leaf.left, leaf.right), _grams(blocks)))
 
         def refreshed() -> list[Array]:
             # Orthogonal iteration puts the strongest direction first, so its moments must be there.
-            rows, columns = map(eigenvalue_order, sides, bases)
-            ordered = [_take(bases[0], rows, -1), _take(bases[1], columns, -1)]
-            refined = refined_eigenvectors(sides, ordered, self.relative_eps)
-            return [*refined, _take(_take(nu, rows, -2), columns, -1)]
+            refined, (rows, columns) = refined_eigenvectors(sides, bases, self.relative_eps)
+            return [*refined, reordered(reordered(nu, rows, -2), columns, -1)]
 
         new = lax.cond(leaf.step % self.update_every == 0, refreshed, lambda: [*bases, nu])
         names = "left", "right", "left_basis", "right_basis", "nu"
         return {"mu": mu, "result": result} | dict(zip(names, sides + new, strict=True))
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return leaf.result
-
-
-def _take(blocks: Array, order: Array, axis: int) -> Array:
-    """Each block with its rows (axis −2) or its columns (axis −1) in its own order."""
-    return jax.vmap(lambda block, indices: jnp.take(block, indices, axis, mode="clip"))(
-        blocks, order
-    )
+        return leaf.result if self.weight_dimension_numbers else self.adam(leaf.mu, leaf.nu)

@@ -11,7 +11,7 @@ from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.core.trees.leaves import hide_constants, show_constants
 from gradtx.summaries.storage import bytes_by_leaf, size_in_bytes
 from gradtx.summaries.table import Row, Summary
-from gradtx.summaries.treatment import is_decay_on, labels_of, rules_of
+from gradtx.summaries.treatment import axes_of, is_decay_on, labels_of, rules_of
 from gradtx.tree import PyTree
 
 _AS_BOOL = {Answer.NO: False, Answer.UNKNOWN: None, Answer.YES: True}
@@ -21,7 +21,8 @@ def summary(tx: Any, params: PyTree) -> Summary:
     """For each leaf: the rules that reach it, whether it decays or is frozen, and its state's size.
 
     It allocates nothing, and the params may be `jax.ShapeDtypeStruct`s. For a tree of many leaves,
-    print `summary(tx, params).grouped()`.
+    print `summary(tx, params).grouped()`. For an optimizer that works on matrices, it also shows
+    the axes of their inputs and outputs.
 
     >>> tx = gradtx.adamw(1e-3, mask="kernel")
     >>> table = gradtx.summary(tx, {"bias": jnp.zeros(4), "kernel": jnp.zeros((3, 4))})
@@ -50,7 +51,8 @@ def _rows(tx: GradientTransformation, params: PyTree) -> list[Row]:
             effect = effect_on(plan, i, is_decay_on) if i in trained else Effect(moves=Answer.NO)
             frozen = None if effect.moves is Answer.UNKNOWN else effect.moves is Answer.NO
             path, route = "/".join(layout.paths[i]), (rules_of(plan, i), labels_of(plan, i))
-            decays = _AS_BOOL[effect.decays]
-            rows.append(Row(path or "params", (path,), leaf.size, sizes[i], *route, decays, frozen))
+            row = Row(path or "params", (path,), leaf.size, sizes[i], *route)
+            decays, axes = _AS_BOOL[effect.decays], axes_of(plan, i)
+            rows.append(row._replace(decays=decays, frozen=frozen, axes=axes))
     rest = size_in_bytes(state) - sum(row.state_bytes for row in rows)
     return [*rows, Row("(no leaf)", (), 0, rest)]

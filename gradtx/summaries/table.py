@@ -5,7 +5,10 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tabulate
+
+from gradtx.rules.matrices import DimensionNumbers
 
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 _NUMERIC = "leaves", "size", "state bytes"
@@ -30,6 +33,8 @@ class Row(NamedTuple):
     """Whether they are pulled towards zero. `None` if a link's maths is unknown."""
     frozen: bool | None = False
     """Whether their updates are always zero. `None` if a link's maths is unknown."""
+    axes: DimensionNumbers | None = None
+    """The axes of their matrices. `None` if no link treats them as matrices."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -66,7 +71,7 @@ class Summary:
         groups: dict[Hashable, list[Row]] = {}
         for row in self.rows[:-1]:
             start = tuple(row.name.split("/")[:depth])
-            key = start, row.rules, row.labels, row.decays, row.frozen
+            key = start, row.rules, row.labels, row.decays, row.frozen, row.axes
             groups.setdefault(key, []).append(row)
         return Summary((*map(_merged, groups.values()), self.rows[-1]))
 
@@ -83,14 +88,16 @@ class Summary:
             "size": self._numbers(lambda row: row.size),
             "label": self._words(lambda row: "/".join(map(str, row.labels))),
             "rules": self._words(lambda row: ", ".join(row.rules)),
+            "matrix axes": self._words(lambda row: _axes(row.axes)),
             "decays": self._words(lambda row: _ANSWERS[row.decays]),
             "frozen": self._words(lambda row: _ANSWERS[row.frozen]),
             "state bytes": self._numbers(lambda row: row.state_bytes),
         }
         if all(len(row.paths) <= 1 for row in self.rows):
             del columns["leaves"]
-        if not any(columns["label"]):
-            del columns["label"]
+        for name in "label", "matrix axes":
+            if not any(columns[name]):
+                del columns[name]
         return tabulate.tabulate(
             columns,
             headers="keys",
@@ -106,6 +113,12 @@ class Summary:
 
     def _words(self, read: Callable[[Row], str]) -> list[str]:
         return [read(row) if row.paths else "" for row in self.rows] + [""]
+
+
+def _axes(axes: DimensionNumbers | None) -> str:
+    """The inputs by the outputs, such as `0 × 1,2`."""
+    sides = (axes.reduction_axis, axes.output_axis) if axes else ()
+    return " × ".join(",".join(map(str, np.ravel(side))) for side in sides)
 
 
 def _merged(rows: Sequence[Row]) -> Row:

@@ -12,6 +12,7 @@ from gradtx.core.effects import Answer
 from gradtx.core.module.hyper import Schedule, is_setting
 from gradtx.core.plan import Plan
 from gradtx.core.trees.layout import Layout
+from gradtx.rules.matrices import DimensionNumbers
 from gradtx.schedules import constant_schedule
 
 _UNLISTED = Chain, Partition, masked, freeze, Counted
@@ -40,6 +41,14 @@ def labels_of(root: Plan, i: int) -> tuple[Hashable, ...]:
     """A leaf's label in each `partition` that it passes."""
     plans = [(plan, j) for plan, j in _reaching(root, i) if isinstance(plan.tx, Partition)]
     return tuple(plan.labels["param_labels"][j] for plan, j in plans)
+
+
+def axes_of(root: Plan, i: int) -> DimensionNumbers | None:
+    """The axes along which the first link that works on matrices reads a leaf."""
+    found = (
+        plan.labels.get("weight_dimension_numbers", {}).get(j) for plan, j in _reaching(root, i)
+    )
+    return next((axes for axes in found if isinstance(axes, DimensionNumbers)), None)
 
 
 def is_decay_on(plan: Plan, i: int) -> Answer:

@@ -91,7 +91,7 @@ def test_the_simulation_rounds_default_products_only():
 def test_muon_is_as_exact_as_optaxs(shape, bits):
     gradients = decaying(shape, 4)
     ours, theirs = (error(lib.muon(1.0), gradients, bits) for lib in (gradtx, optax.contrib))
-    assert 0 < ours < 1.25 * theirs
+    assert 0 < ours < 1.2 * theirs
 
 
 @pytest.mark.parametrize("bits", BITS)

@@ -30,7 +30,7 @@ def shampoo_steps(gradients, eps, every=1):
 
 
 def soap_steps(gradients, b1, b2, eps, every):
-    """Vyas et al., 2024, algorithms 3 and 4, with Adam's bias correction."""
+    """Vyas et al., 2024, algorithms 3 and 4, with the bias correction and sorting of their code."""
     rows, columns = gradients[0].shape
     q_left, q_right, m, v, left, right = np.eye(rows), np.eye(columns), 0, 0, 0, 0
     for t, g in enumerate(gradients, 1):
@@ -40,6 +40,9 @@ def soap_steps(gradients, b1, b2, eps, every):
         yield q_left @ n @ q_right.T
         left, right = b2 * left + (1 - b2) * g @ g.T, b2 * right + (1 - b2) * g.T @ g
         if t % every == 0:
+            rows = np.argsort(-np.diag(q_left.T @ left @ q_left))
+            columns = np.argsort(-np.diag(q_right.T @ right @ q_right))
+            q_left, q_right, v = q_left[:, rows], q_right[:, columns], v[rows][:, columns]
             q_left, q_right = np.linalg.qr(left @ q_left)[0], np.linalg.qr(right @ q_right)[0]
 
 
@@ -122,18 +125,19 @@ def last_update(tx, gradients):
 @pytest.mark.exhaustive
 def test_stacks_and_convolutions_are_seen_as_matrices(optimizer):
     options = {"grafting": None} if optimizer is gradtx.shampoo else {}
-    tx = optimizer(0.1, **options)
+    tx, told = optimizer(0.1, **options), optimizer(0.1, stacked="layers", **options)
     gradients = draws(11, float, {"a": (2, 4, 3), "b": (2, 2, 2, 3)})
 
     def wrapped(g):
         channels_first = np.moveaxis(g["b"], (3, 2), (0, 1))
-        return [{"kernel": g["a"]}, {"kernel": g["b"]}, {"weight": channels_first}]
+        return {"layers": g["a"], "conv": [{"kernel": g["b"]}, {"weight": channels_first}]}
 
-    stack, flax, equinox = last_update(tx, list(map(wrapped, gradients)))
+    last = last_update(told, list(map(wrapped, gradients)))
+    flax, equinox = last["conv"]
     layers = last_update(tx, [[*g["a"], g["b"].reshape(8, 3)] for g in gradients])
-    assert_close([*stack["kernel"], flax["kernel"].reshape(8, 3)], layers, rtol=1e-7)
-    expected = last_update(tx, [wrapped(g)[2]["weight"].reshape(3, 8).T for g in gradients])
-    assert_close(equinox["weight"].reshape(3, 8).T, expected, rtol=1e-7)
+    assert_close([*last["layers"], flax["kernel"].reshape(8, 3)], layers, rtol=1e-7)
+    flat = [wrapped(g)["conv"][1]["weight"].reshape(3, 8).T for g in gradients]
+    assert_close(equinox["weight"].reshape(3, 8).T, last_update(tx, flat), rtol=1e-7)
 
 
 @pytest.mark.parametrize("optimizer", MATRIX_OPTIMIZERS)
