@@ -95,7 +95,7 @@ class scale_by_shampoo(_Kronecker):
         eps: Added to their diagonals.
         relative_eps: Added too, times the trace, to stay above their rounding errors.
         update_every: The roots are computed at the first step, and then at this interval. A block
-            also gets new roots when its gradient is 1,000 times as large as all its earlier ones.
+            also gets new roots when one gradient makes its L a million times larger.
         block_size: A longer side is cut into equal blocks, each with its own L and R.
         weight_dimension_numbers: The axes of each leaf's matrices, or `None` for no matrix.
         stacked: Which leaves begin with an axis of layers or experts, as a mask. In the place of
