@@ -13,15 +13,21 @@ from gradtx.core.module.fields import decay_rate, hyper, integer
 from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
+from gradtx.core.trees.labels import optional_mask
 from gradtx.linalg import (
     adjoint,
     exact_matmul,
     identity_like,
     inverse_fourth_roots,
     refined_eigenvectors,
+    reordered,
+    trace,
 )
 from gradtx.numerics import abs_sq, computed_if, normalize
-from gradtx.rules.matrices import as_matrix_axes
+from gradtx.rules.matrices import add_stacked, as_matrix_axes
+
+# The growth of a block's statistics, in one step, that makes its roots useless.
+_SURGE = 1e6
 
 
 class _Kronecker(Rule):
@@ -31,9 +37,14 @@ class _Kronecker(Rule):
     update_every: int = integer(10)
     block_size: int = integer(512)
     weight_dimension_numbers: Any = static(None, convert=as_matrix_axes)
+    stacked: Any = static(None, convert=optional_mask)
 
     returns = "direction"
     costly = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        add_stacked(self)
 
     def blocks(self, x: Array) -> Array:
         """x as a stack of equal blocks. Zeros pad it, and affect nothing."""
@@ -69,6 +80,11 @@ def _grams(blocks: Array) -> tuple[Array, Array]:
     return exact_matmul(blocks, adjoint(blocks)), exact_matmul(adjoint(blocks), blocks)
 
 
+def _between(left: Array, x: Array, right: Array) -> Array:
+    # Rounded operands would bury the weak directions of x, which preconditioning then magnifies.
+    return exact_matmul(exact_matmul(left, x), right)
+
+
 class scale_by_shampoo(_Kronecker):
     """Shampoo's direction (Gupta et al., 2018): L^(−1/4)·G·R^(−1/4), with L and R from GGᵀ and GᵀG.
 
@@ -78,9 +94,12 @@ class scale_by_shampoo(_Kronecker):
         b2: The decay of the averages L and R. With `None` they are sums, as in the paper.
         eps: Added to their diagonals.
         relative_eps: Added too, times the trace, to stay above their rounding errors.
-        update_every: The roots are computed at the first step, and then at this interval.
+        update_every: The roots are computed at the first step, and then at this interval. A block
+            also gets new roots when one gradient makes its L a million times larger.
         block_size: A longer side is cut into equal blocks, each with its own L and R.
         weight_dimension_numbers: The axes of each leaf's matrices, or `None` for no matrix.
+        stacked: Which leaves begin with an axis of layers or experts, as a mask. In the place of
+            `True`, a number counts such leading axes, and in `by_path` a tuple names them.
     """
 
     b2: Hyper = decay_rate(None)
@@ -104,15 +123,20 @@ class scale_by_shampoo(_Kronecker):
         blocks = self.blocks(g)
         left, right = map(self.updated, (leaf.left, leaf.right), _grams(blocks))
 
+        # A block that was idle has roots that are far too large for its first real gradient.
+        woke = _SURGE * trace(leaf.left).real < trace(left).real
+        due, old = (
+            woke | ((leaf.step - 1) % self.update_every == 0),
+            [leaf.left_root, leaf.right_root],
+        )
+
         def roots() -> list[Array]:
             sides = [self.debiased(left), self.debiased(right)]
-            return inverse_fourth_roots(sides, self.eps, self.relative_eps)
+            new = inverse_fourth_roots(sides, self.eps, self.relative_eps)
+            return [jnp.where(due, *pair) for pair in zip(new, old, strict=True)]
 
-        # Roots from before the first gradient that was not 0 would be far too large.
-        unset = jnp.trace(leaf.left, axis1=-2, axis2=-1).sum() == 0
-        due = unset | ((leaf.step - 1) % self.update_every == 0)
-        before, behind = computed_if(due, roots, [leaf.left_root, leaf.right_root])
-        result = self.joined(before @ blocks @ behind, g.shape)
+        before, behind = computed_if(due.any(), roots, old)
+        result = self.joined(_between(before, blocks, behind), g.shape)
         return {
             "left": left,
             "right": right,
@@ -130,9 +154,10 @@ class scale_by_shampoo(_Kronecker):
 class scale_by_soap(_Kronecker):
     """SOAP's direction (Vyas et al., 2024): Adam's, in the eigenbases of Shampoo's L and R.
 
-    The bases start as the identity. Every `update_every` steps, one step of orthogonal iteration
+    The bases start as the identity. Every `update_every` steps, their vectors are sorted by their
+    estimated eigenvalues, along with Adam's second moments. One step of orthogonal iteration then
     refines them, with `relative_eps` times the trace on the diagonal. A leaf that is no matrix gets
-    plain Adam. `block_size` and `weight_dimension_numbers` are those of `scale_by_shampoo`.
+    plain Adam. `block_size`, `weight_dimension_numbers` and `stacked` are as in `scale_by_shampoo`.
     """
 
     b1: Hyper = decay_rate(0.95)
@@ -145,29 +170,28 @@ class scale_by_soap(_Kronecker):
         bases = self.side_slots("left_basis", "right_basis", identity=True)
         return {"mu": Slot(), "nu": nu} | self.side_slots("left", "right") | bases
 
-    def adam(self, g: Array, mu: Array, nu: Array) -> tuple[Array, Array]:
-        nu = self.b2.average(nu, abs_sq(g))
-        return normalize(self.b1.debias(mu), self.b2.debias(nu), self.eps), nu
+    def adam(self, mu: Array, nu: Array) -> Array:
+        return normalize(self.b1.debias(mu), self.b2.debias(nu), self.eps)
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         mu = self.b1.average(leaf.mu, g)
         if not self.weight_dimension_numbers:
-            result, nu = self.adam(g, mu, leaf.nu)
-            return {"mu": mu, "nu": nu, "result": result}
+            return {"mu": mu, "nu": self.b2.average(leaf.nu, abs_sq(g))}
         blocks, bases = self.blocks(g), [leaf.left_basis, leaf.right_basis]
-        turned = (adjoint(bases[0]) @ x @ bases[1] for x in (blocks, self.blocks(mu)))
-        step, nu = self.adam(next(turned), next(turned), leaf.nu)
+        turned = (_between(adjoint(bases[0]), x, bases[1]) for x in (blocks, self.blocks(mu)))
+        nu = self.b2.average(leaf.nu, abs_sq(next(turned)))
+        step = self.adam(next(turned), nu)
         result = self.joined(bases[0] @ step @ adjoint(bases[1]), g.shape)
         sides = list(map(self.b2.average, (leaf.left, leaf.right), _grams(blocks)))
 
-        def refined() -> list[Array]:
-            return refined_eigenvectors(sides, bases, self.relative_eps)
+        def refreshed() -> list[Array]:
+            # Orthogonal iteration puts the strongest direction first, so its moments must be there.
+            refined, (rows, columns) = refined_eigenvectors(sides, bases, self.relative_eps)
+            return [*refined, reordered(reordered(nu, rows, -2), columns, -1)]
 
-        new_bases = lax.cond(leaf.step % self.update_every == 0, refined, lambda: bases)
-        names = "left", "right", "left_basis", "right_basis"
-        return {"mu": mu, "nu": nu, "result": result} | dict(
-            zip(names, sides + new_bases, strict=True)
-        )
+        new = lax.cond(leaf.step % self.update_every == 0, refreshed, lambda: [*bases, nu])
+        names = "left", "right", "left_basis", "right_basis", "nu"
+        return {"mu": mu, "result": result} | dict(zip(names, sides + new, strict=True))
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return leaf.result
+        return leaf.result if self.weight_dimension_numbers else self.adam(leaf.mu, leaf.nu)
