@@ -56,7 +56,11 @@ def test_a_saved_state_goes_on_as_it_did(case):
     tx, saved, state = load(case)
     now = released.go_on(tx, saved["params"], state, saved["gradients"])
     assert types(now) == types(saved["next"])
-    assert_same_numbers(now, saved["next"])
+    then = saved["next"]
+    if case in ("soap", "scale_by_soap"):
+        # 0.1.0 did not sort the bases, so the runs part at the next refresh.
+        now, then = now["updates"][0], then["updates"][0]
+    assert_same_numbers(now, then)
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,8 @@ SPECIAL = {
     "scale_by_shampoo": lambda f: f(relative_eps=0.01, update_every=2, block_size=2),
     "galore": lambda f: f(0.1, rank=1),
     "scale_by_galore": lambda f: f(rank=1),
+    "stateless": lambda f: f(halved, returns="gradient"),
+    "stateless_with_tree_map": lambda f: f(halved, returns="gradient"),
 }
 
 # Options that take other code paths.

@@ -48,10 +48,11 @@ def test_their_shards_give_one_devices_result(way, dtype):
     whole = draw(0, dtype, {"a": (512, 136), "b": (512, 136)})
     mesh = mesh_of(getattr(AxisType, way, AxisType.Auto))
     for tx in (gradtx.lamb(0.1), gradtx.quantize_state(gradtx.lamb(0.1), 16), gradtx.adafactor()):
-        update = functools.partial(first_update, gradtx.across_shards(tx, "x"))
+        update = functools.partial(first_update, tx)
         if way == "shard_map" and tx.name == "adafactor":
             continue
         if way == "shard_map":
+            update = functools.partial(first_update, gradtx.across_shards(tx, "x"))
             update = jax.shard_map(update, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
         result = jax.jit(update)(place(whole, mesh, jax.P("x")))
         assert_close(result, first_update(tx, whole), atol=5e-3 if dtype is np.float32 else 0.04)
