@@ -118,7 +118,8 @@ class Rule(GradientTransformation):
             as_returns(self.returns)
         except ValueError as error:
             raise FieldError(self.name, "returns", str(error)) from None
-        if len(self.children) != len(self._child_fields):
+        # On a copy, since `children` is cached and a subclass may yet change its fields.
+        if len(self._with().children) != len(self._child_fields):
             raise ValueError(f"{self.name}: give each inner transformation a field of its own.")
         if self.decays and self.decays not in self._hyper_fields:
             problem = f"must name one of the hyperparameters {list(self._hyper_fields)}."
