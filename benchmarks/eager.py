@@ -24,7 +24,8 @@ def run(tree, rounds):
         # Here optax compiles a `cond` again at every call, so one window is all there is time for.
         recompiles = "accumulate" in name or "finite" in name
         ms = race(runs, 1 if recompiles else rounds, steps=WINDOW // 2)
-        check_agreement(start, runs["gradtx"].params, runs["optax"].params, name)
+        if recipe.agrees:
+            check_agreement(start, runs["gradtx"].params, runs["optax"].params, name)
         ratio = ms["optax"] / ms["gradtx"]
         plain += [] if recompiles else [ratio]
         table.row(name, *(f"{ms[lib]:.1f}" for lib in runs), f"{ratio:.1f}")

@@ -158,5 +158,6 @@ def _ratios(recipe, interface, tree, rounds):
     # Without jit, optax takes up to seconds a step.
     ms = race(runs, 1 if interface == "no jit" else rounds, steps=max(RECIPES[recipe].window, 2))
     ends = (run.params for run in runs.values())
-    check_agreement(begin(optax).params, *ends, f"{recipe}, {interface}")
+    if RECIPES[recipe].agrees:
+        check_agreement(begin(optax).params, *ends, f"{recipe}, {interface}")
     return ms[optax] / ms[gradtx], first[optax] / first[gradtx]

@@ -48,7 +48,7 @@ def run(tree, rounds, only=None, dtype="float32"):
                 contestant()
         for peer in runs.keys() - {"gradtx"}:
             # In other types optax computes something else; see docs/from-optax.md.
-            if getattr(runs[peer], "comparable", dtype == "float32"):
+            if getattr(runs[peer], "comparable", recipe.agrees and dtype == "float32"):
                 what = f"{name}, against {peer}"
                 check_agreement(start, runs["gradtx"].params, runs[peer].params, what)
         ms = race(runs | {"floor": floor}, rounds)

@@ -39,7 +39,8 @@ def run(tree, rounds):
         for contestant in runs.values():
             for _ in range(recipe.window):
                 contestant()
-        check_agreement(random_tree(shapes, 0), *(r.params for r in runs.values()), name, 0.02)
+        if recipe.agrees:
+            check_agreement(random_tree(shapes, 0), *(r.params for r in runs.values()), name, 0.02)
         ms = race(runs, rounds)
         table.row(
             name,

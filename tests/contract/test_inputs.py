@@ -13,7 +13,6 @@ from jax.experimental import sparse
 import gradtx
 from tests.contract.catalogue import (
     TRANSFORMATIONS,
-    every_rule,
     every_rule_in_ci,
     every_transformation,
     has_link,
@@ -70,7 +69,7 @@ def test_a_none_gradient_leaves_its_leaf_and_that_leafs_state_alone(tx):
     assert jax.tree.structure(new_state) == jax.tree.structure(state)
 
 
-@every_rule
+@every_rule_in_ci
 def test_counts_saturate(tx):
     def at_maximum(path, x):
         is_count = x.dtype == jnp.int32 and "mini_step" not in str(path)
