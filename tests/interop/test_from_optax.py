@@ -32,7 +32,8 @@ WARM_UP = optax.linear_schedule(0.0, 0.1, 7)
 
 
 def loss_of_any_type(params, shift):
-    return catalogue.loss(jax.tree.map(lambda x: x.real + x.imag**2, params), shift)
+    bowl = sum(jnp.sum(jnp.cosh(x.imag) - 1) for x in jax.tree.leaves(params))
+    return catalogue.loss(jax.tree.map(lambda x: x.real + x.imag / 2, params), shift) + bowl
 
 
 # Compiled apart from the steps, so that all cases share it.
