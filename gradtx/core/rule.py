@@ -206,11 +206,7 @@ class Rule(GradientTransformation):
         views, shared, calls = self._leaves(grads, node, ctx)
         new = {i: leaf for i, (_, _, leaf) in calls.items()}
         if slots or "accumulate" in self._defined:
-            results = cpu.in_turns(
-                lambda i, *turn: self._call(one_leaf.accumulate, i, ctx, *calls[i], *turn),
-                *({i: grads[i] for i in calls}, ctx.inputs, self.costly or bool(children)),
-            )
-            for i, (values, handed, _) in results.items():
+            for i, (values, handed) in self.accumulate_leaves(calls, ctx).items():
                 aux.handed[i] = aux.handed.get(i, {}) | handed
                 new[i] = dataclasses.replace(new[i], slots=values, others=new[i].others | handed)
         if shared and (calls or "tally" not in self._defined):
@@ -231,6 +227,18 @@ class Rule(GradientTransformation):
             update = self._call(one_leaf.direction, i, ctx, *call, ctx.final)
             updates[i] = ctx.sparse[i].masked(update) if i in ctx.sparse else update
         return updates
+
+    def accumulate_leaves(
+        self, calls: dict[int, tuple[Self, Array, Leaf]], ctx: Context
+    ) -> dict[int, tuple[dict[str, Any], dict[str, Any]]]:
+        """Each leaf's new slots, and the values that it hands to `direction`."""
+        results = cpu.in_turns(
+            lambda i, *turn: self._call(one_leaf.accumulate, i, ctx, *calls[i], *turn),
+            {i: g for i, (_, g, _) in calls.items()},
+            ctx.inputs,
+            self.costly or bool(self.children),
+        )
+        return {i: (slots, handed) for i, (slots, handed, _) in results.items()}
 
     def first_handed(self, grads: Leaves, node: Node, ctx: Context) -> dict[int, dict[str, Any]]:
         """Values for each leaf to begin the step with."""
