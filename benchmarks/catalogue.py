@@ -10,7 +10,8 @@ import optax.contrib
 
 import gradtx
 from benchmarks.recipes import RATE
-from benchmarks.timing import Run, Table, check_agreement, race
+from benchmarks.step import donating
+from benchmarks.timing import Table, check_agreement, race
 from benchmarks.trees import TREES, describe, random_tree
 
 OPTAX = types.SimpleNamespace(**vars(optax.contrib) | vars(optax))
@@ -71,7 +72,17 @@ def _bowl(params):
     return sum(jnp.vdot(p, p + p * p * p) for p in jax.tree.leaves(params)) / 3
 
 
-def _run(lib, tx, wanted, shapes, grads):
+def pair(name):
+    """gradtx's transformation of this name, and optax's or else its AdamW."""
+    if name in BUILDERS:
+        return BUILDERS[name](gradtx), BUILDERS[name](OPTAX)
+    return OURS_ALONE[name], optax.adamw(RATE)
+
+
+def step_function(name, lib, tx):
+    """A step that passes whichever keyword arguments this case needs."""
+    wanted = {keyword for link in pair(name)[0].walk() for keyword in link.extra_args}
+
     def step(params, state, grads):
         offered = {"value": 1.0, "value_fn": _bowl, "obj_fn": _bowl}
         if "value_fn" in wanted:
@@ -80,13 +91,16 @@ def _run(lib, tx, wanted, shapes, grads):
         updates, state = tx.update(grads, state, params, **extra)
         return lib.apply_updates(params, updates), state
 
+    return step
+
+
+def _run(name, lib, tx, shapes, grads):
     params = random_tree(shapes, 0)
-    if "lookahead" in wanted:
-        params, wanted = lib.LookaheadParams(params, random_tree(shapes, 0)), ()
+    if name == "lookahead":
+        params = lib.LookaheadParams(params, random_tree(shapes, 0))
     # Some of optax's states share their buffers, which could then not be donated.
     state = jax.tree.map(jnp.copy, tx.init(params))
-    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, grads).compile()
-    return Run(compiled, params, state, grads)
+    return donating(step_function(name, lib, tx), params, state, grads)
 
 
 def run(tree, rounds, only=None):
@@ -101,16 +115,13 @@ def run(tree, rounds, only=None):
     ratios = []
     for name in only or [*sorted(BUILDERS), *OURS_ALONE]:
         shared = name in BUILDERS
-        ours = BUILDERS[name](gradtx) if shared else OURS_ALONE[name]
-        theirs = BUILDERS[name](OPTAX) if shared else optax.adamw(RATE)
-        wanted = {keyword for link in ours.walk() for keyword in link.extra_args}
-        wanted |= {name} & {"lookahead"}
+        ours, theirs = pair(name)
         grads = plain_grads
         if name == "dpsgd":
             grads = jax.tree.map(lambda g: jnp.stack([g] * EXAMPLES), grads)
         runs = {
-            "gradtx": _run(gradtx, ours, wanted, shapes, grads),
-            "optax": _run(optax, theirs, wanted, shapes, grads),
+            "gradtx": _run(name, gradtx, ours, shapes, grads),
+            "optax": _run(name, optax, theirs, shapes, grads),
         }
         for contestant in [*runs.values()] * STEPS:
             contestant()

@@ -31,11 +31,11 @@ from gradtx.combinators.partition import (
     partition,
     selective_transform,
 )
-from gradtx.combinators.quantize import quantize_state
 from gradtx.combinators.sam import sam
 from gradtx.combinators.schedule_free import schedule_free, schedule_free_eval_params
 from gradtx.combinators.sharding import across_shards, shard_state
 from gradtx.combinators.sophia import hutchinson_estimator_diag_hessian
+from gradtx.combinators.storage import offload_state, quantize_state, stochastic_rounding
 from gradtx.combinators.zoom import scale_by_zoom_linesearch
 from gradtx.core.apply import apply_updates
 from gradtx.core.leaf import Leaf
@@ -45,6 +45,7 @@ from gradtx.core.module.hyper import Decay, Hyper, Schedule
 from gradtx.core.paired import LookaheadParams
 from gradtx.core.rule import Rule
 from gradtx.core.state import State
+from gradtx.core.step import apply_gradients
 from gradtx.core.storage.slots import Slot
 from gradtx.core.transformation import GradientTransformation
 from gradtx.core.trees.labels import by_path
@@ -196,6 +197,7 @@ __all__ = [
     "adopt",
     "amsgrad",
     "apply_every",
+    "apply_gradients",
     "apply_if_finite",
     "apply_updates",
     "average_params",
@@ -262,6 +264,7 @@ __all__ = [
     "novograd",
     "number",
     "numerics",
+    "offload_state",
     "optimistic_adam",
     "optimistic_adam_v2",
     "optimistic_gradient_descent",
@@ -341,6 +344,7 @@ __all__ = [
     "stateless",
     "stateless_with_tree_map",
     "static",
+    "stochastic_rounding",
     "summary",
     "to_optax",
     "trace",

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx.backend.cpu import decompose, one_after_another
-from gradtx.numerics import safe_divide, straight_through
+from gradtx.numerics import is_narrow, safe_divide, straight_through
 
 exact_matmul = functools.partial(jnp.matmul, precision="highest")
 
@@ -103,6 +103,8 @@ def refined_eigenvectors(
 
 def newton_schulz(x: Array, coefficients: Array) -> Array:
     """X ← (a + b·XXᴴ + c·(XXᴴ)²)·X, for each row (a, b, c)."""
+    if is_narrow(x.dtype):
+        return _step_by_step(x, coefficients)
     is_oblong = max(x.shape[-2:]) > 1.5 * min(x.shape[-2:])
     in_runs = functools.partial(_in_runs, run=_LONGEST_RUN if is_oblong else 1)
     # Runs need full-precision products, which on an accelerator cost more than the runs save.
@@ -110,12 +112,17 @@ def newton_schulz(x: Array, coefficients: Array) -> Array:
 
 
 def _step_by_step(x: Array, coefficients: Array) -> Array:
+    def combined(weight: Array, y: Array, other: Array | None = None) -> Array:
+        # In 16 bits, the coefficients would be too coarse.
+        term = weight * y.astype(weight.dtype)
+        return (term if other is None else term + other.astype(term.dtype)).astype(y.dtype)
+
     is_tall = x.shape[-2] > x.shape[-1]
     for a, b, c in coefficients:
         gram = adjoint(x) @ x if is_tall else x @ adjoint(x)
-        factor = b * gram + (c * gram) @ gram
+        factor = combined(b, gram, combined(c, gram) @ gram)
         # a·X is the largest term, so it stays out of the product, whose operands may be rounded.
-        x = a * x + (x @ factor if is_tall else factor @ x)
+        x = combined(a, x, x @ factor if is_tall else factor @ x)
     return x
 
 

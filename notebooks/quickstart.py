@@ -87,8 +87,7 @@ def train(tx, params, state, batches):
     def step(carry, batch):
         params, state = carry
         value, grads = jax.value_and_grad(loss)(params, batch)
-        updates, state = tx.update(grads, state, params)
-        return (gradtx.apply_updates(params, updates), state), value
+        return gradtx.apply_gradients(tx, grads, state, params), value
 
     (params, state), losses = jax.lax.scan(step, (params, state), batches)
     return params, state, losses.mean()
@@ -135,8 +134,7 @@ for outer_step in range(31):
     value, slope = meta_gradient(log_rate)
     if outer_step % 5 == 0:
         print(f"  step {outer_step:2}  rate {jnp.exp(log_rate):.4f}  validation loss {value:.3f}")
-    update, outer_state = outer.update(slope, outer_state)
-    log_rate = gradtx.apply_updates(log_rate, update)
+    log_rate, outer_state = gradtx.apply_gradients(outer, slope, outer_state, log_rate)
 
 before, after = (accuracy(after_one_epoch(x), test_rows) for x in (poor_log_rate, log_rate))
 print(f"Held-out accuracy after one epoch: {before:.1%} at the poor rate, {after:.1%} now")

@@ -23,6 +23,16 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    about = "run the branches that accelerators get, on the CPU"
+    parser.addoption("--accelerator-paths", action="store_true", help=about)
+
+
+def pytest_configure(config):
+    if config.getoption("--accelerator-paths"):
+        jax.lax.platform_dependent = lambda *args, default, **_: default(*args)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Sends tests that share compiled programs to one worker: a catalogue entry's, or a file's."""

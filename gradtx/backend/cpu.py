@@ -19,9 +19,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive, Var, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import Var, jaxpr_as_fun
 
+from gradtx.backend.lowering import identity
 from gradtx.backend.shards import may_be_split
 
 _SMALL_LEAF = 16_384
@@ -36,22 +36,8 @@ def is_large(x: Array) -> bool:
     return isinstance(x.size, int) and x.size > _SMALL_LEAF
 
 
-def _identity(name: str, cpu: Callable[[Array], Array], others: Callable[[Array], Array]) -> Any:
-    # `lax.platform_dependent` would do, but takes JAX 0.10 two conditionals for each array.
-    primitive = Primitive(name)
-    primitive.def_impl(jnp.asarray)
-    primitive.def_abstract_eval(lambda x: x)
-    batching.defvectorized(primitive)
-    mlir.register_lowering(primitive, mlir.lower_fun(others, False))
-    mlir.register_lowering(primitive, mlir.lower_fun(cpu, False), platform="cpu")
-    # A differentiated step keeps its intermediates anyway, and gains from sharing them.
-    ad.primitive_jvps[primitive] = lambda primals, tangents: (primals[0], tangents[0])
-    ad.primitive_transposes[primitive] = lambda cotangent, _: [cotangent]
-    return primitive
-
-
-_reread = _identity("reread", lax.optimization_barrier, lambda x: x)
-_hidden_false = _identity("hidden_false", lambda flag: flag, lambda flag: flag & False)
+_reread = identity("reread", cpu=lax.optimization_barrier)
+_hidden_false = identity("hidden_false", lambda flag: flag & False, cpu=lambda flag: flag)
 
 
 def reread(x: Any) -> Any:
@@ -226,14 +212,21 @@ _folded_squares.defjvp(lambda square, axes, xs, ts: jax.jvp(lambda x: square(x).
 
 
 def fused_reduce(*reductions: tuple[Array, Any, Any], axes: Iterable[int]) -> Sequence[Array]:
-    """Two or more `(array, first value, operation)` in one pass, which XLA then fuses."""
+    """Two or more `(array, first value, operation)`, in a form that XLA fuses into one pass."""
     arrays, firsts, operations = zip(*reductions, strict=True)
+    typed = tuple(np.array(first, x.dtype) for first, x in zip(firsts, arrays, strict=True))
+    dimensions = tuple(axes)
 
     def combine(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, ...]:
         return tuple(operation(x, y) for operation, x, y in zip(operations, a, b, strict=True))
 
-    typed = tuple(np.array(first, x.dtype) for first, x in zip(firsts, arrays, strict=True))
-    return lax.reduce(arrays, typed, combine, tuple(axes))
+    def apart() -> Sequence[Array]:
+        return tuple(
+            lax.reduce(*x, dimensions) for x in zip(arrays, typed, operations, strict=True)
+        )
+
+    together = functools.partial(lax.reduce, arrays, typed, combine, dimensions)
+    return lax.platform_dependent(cpu=lambda: tuple(together()), default=apart)
 
 
 # Matrix decompositions

@@ -12,12 +12,13 @@ import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
 _ELEMENTWISE_NAMES = """
-abs acos acosh add and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type cbrt
-ceil clamp complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2
-expm1 floor fma ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2 logistic lt
-max min mul ne neg nextafter not optimization_barrier or polygamma pow pvary real reduce_precision
-rem reread reshard round rsqrt select_n sharding_constraint shift_left shift_right_arithmetic
-shift_right_logical sign sin sinh sqrt square stage stop_gradient sub tan tanh xor zeta"""
+abs acos acosh add and asin asinh atan atan2 atanh batched bessel_i0e bessel_i1e
+bitcast_convert_type cbrt ceil clamp complex conj convert_element_type copy cos cosh digamma div eq
+erf erf_inv erfc exp exp2 expm1 floor fma ge gt igamma igammac imag integer_pow is_finite le lgamma
+log log1p log2 logistic lt max min mul ne neg nextafter not optimization_barrier or polygamma pow
+pvary real reduce_precision rem reread reshard round rsqrt select_n separate sharding_constraint
+shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stage stop_gradient
+sub tan tanh xor zeta"""
 _ELEMENTWISE = frozenset(_ELEMENTWISE_NAMES.split())
 _MIXING = "cum", "dot_general", "fft", "gather", "rev", "scatter", "sort", "transpose"
 _COLLECTIVES = "psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"

@@ -1,7 +1,7 @@
 """Arrays that are split between devices: by their type, or by hand in `shard_map` and `pmap`."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -74,6 +74,12 @@ def explicit_spec(x: Any) -> tuple[Any, ...]:
     return spec + (None,) * (x.ndim - len(spec))
 
 
+def mesh_of(tree: Any) -> Any:
+    """The mesh that some array of a tree lies on, or else the one that is set."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree) if isinstance(x, Array))
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
 def may_be_split(x: Array) -> bool:
     """Whether XLA may hold x in shards. On Auto mesh axes, its type does not say."""
     mesh = jax.typeof(x).sharding.mesh
@@ -109,3 +115,19 @@ def mesh_axes(entry: Any) -> tuple[Any, ...]:
 def device_count(x: Any, entry: Any) -> int:
     """Into how many parts an entry of a partition spec splits an axis, on x's mesh."""
     return math.prod(jax.typeof(x).sharding.mesh.shape[name] for name in mesh_axes(entry))
+
+
+def on_local_shards(
+    reduce: Callable[[list[Array], list[Axes]], Any], xs: list[Array], axes: Sequence[Axes]
+) -> Any:
+    """`reduce(xs, axes)` on each device's shards, with their Explicit axes added to `axes`."""
+    specs = [explicit_spec(x) for x in xs]
+    split = [frozenset(jax.tree.leaves(spec)) for spec in specs]
+    mesh = next(jax.typeof(x).sharding.mesh for x, its in zip(xs, split, strict=True) if its)
+    return jax.shard_map(
+        lambda xs: reduce(xs, [a | b for a, b in zip(axes, split, strict=True)]),
+        mesh=mesh,
+        axis_names=frozenset().union(*split),
+        in_specs=([jax.P(*spec) for spec in specs],),
+        out_specs=jax.P(),
+    )(xs)

@@ -10,21 +10,22 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx.combinators.gate import update_state_if, updates_if, zero_unless
+from gradtx.combinators.gate import update_state_if, updates_if
 from gradtx.combinators.records import in_stored_form
 from gradtx.core.context import Context
 from gradtx.core.functions import call_on_trees
 from gradtx.core.module.base import data, static
 from gradtx.core.module.fields import as_dtype, hyper
 from gradtx.core.module.hyper import Hyper
+from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
 from gradtx.core.state import State
+from gradtx.core.storage.stochastic import rounded_slot
 from gradtx.core.storage.vectors import PerLeaf, elements, new_vector
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.core.trees.layout import Leaves
 from gradtx.core.trees.leaves import fill_like, storage_dtype
-from gradtx.numerics import cast, increment, widen, working_dtype
-from gradtx.numerics.derivatives import cond
+from gradtx.numerics import cast, increment, is_narrow, widen, working_dtype
 
 
 class MultiSteps(GradientTransformation):
@@ -55,7 +56,7 @@ class MultiSteps(GradientTransformation):
     should_skip_update_fn: Callable[..., tuple[Array, Any]] | None = static(None)
     accumulator_dtype: DTypeLike | None = static(None, convert=as_dtype)
 
-    stateful = skips_steps = True
+    stateful = skips_steps = usually_skips = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -117,8 +118,11 @@ class MultiSteps(GradientTransformation):
         indices = elements(grads, node.state, "spent", ctx.plan)
         present = np.isin(np.arange(len(node.state["spent"])), list(indices.values()))
         stored = {i: ctx.check_stored(view[i], g, i) for i, g in grads.items()}
-        stored, restart = _clear_spent(stored, node.state["spent"], present, indices)
-        totals = {i: _gather(stored[i], g, restart, weight, skip) for i, g in grads.items()}
+        # Only `None` gradients set the leaves' flags apart.
+        spent, keys = PerLeaf(node.state["spent"], indices).each, ctx.rounding_keys(grads)
+        totals = {
+            i: _gather(stored[i], g, spent[i], weight, skip, keys.get(i)) for i, g in grads.items()
+        }
         state = node.state | {
             "mini_step": jnp.where(go, 0, jnp.where(skip, seen, seen + 1)),
             "gradient_step": jnp.where(go, increment(made), made),
@@ -139,6 +143,9 @@ class MultiSteps(GradientTransformation):
         totals = self._totals(grads, node.state, ctx)
         return updates_if(go, self.opt, totals, node.children[0], ctx.child().replace(count=made))
 
+    def is_idle(self, node: Node, plan: Plan) -> Any:
+        return ~node.aux[0]
+
     def _totals(self, grads: Leaves, state: Any, ctx: Context) -> Leaves:
         view = ctx.stored(state["acc_grads"])
         return {i: cast(view[i], working_dtype(g.dtype)) for i, g in grads.items()}
@@ -153,26 +160,11 @@ class MultiSteps(GradientTransformation):
         return jnp.asarray(skip, bool), info
 
 
-def _clear_spent(
-    totals: Leaves, spent: Array, present: np.ndarray, indices: dict[int, int]
-) -> tuple[Leaves, Array]:
-    """Zeroes the totals that have been used, unless all have: then it says to overwrite them.
-
-    Only `None` gradients set leaves apart, so the usual step needs no flag for each leaf.
-    """
-    restart = jnp.all(spent, where=present)
-
-    def cleared() -> Leaves:
-        kept = PerLeaf(~spent, indices).each
-        return {i: zero_unless(kept[i], total) for i, total in totals.items()}
-
-    mixed = jnp.any(spent, where=present) & ~restart
-    return cond(mixed, cleared, lambda: totals), restart
-
-
 @jax.jit
-def _gather(stored: Array, g: Array, restart: Array, weight: Array, skip: Array) -> Array:
+def _gather(stored: Array, g: Array, restart: Array, weight: Array, skip: Array, key: Any) -> Array:
     g = widen(g)
     # A total that has been used is overwritten, so nothing from it survives, NaN included.
     total = jnp.where(restart, 0, stored.astype(g.dtype)) + weight.astype(g.dtype) * g
+    if key is not None and is_narrow(stored.dtype):
+        total = rounded_slot(total, stored.dtype, key, "acc_grads")
     return jnp.where(skip, stored, total.astype(stored.dtype))

@@ -5,6 +5,7 @@ from typing import Any
 
 from gradtx.core.context import Context
 from gradtx.core.module.base import data, static
+from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.core.trees.layout import Leaves
@@ -51,6 +52,9 @@ class Chain(GradientTransformation):
         for n, inner in enumerate(node.children):
             grads, ctx = self._through(n, grads, inner, ctx)
         return grads
+
+    def is_idle(self, node: Node, plan: Plan) -> Any:
+        return plan.children[-1].is_idle(node.children[-1]) if self.links else False
 
     def _through(self, n: int, grads: Leaves, node: Node, ctx: Context) -> tuple[Leaves, Context]:
         """Link n's output, and the context of later links, for which its freezes hold too."""

@@ -34,7 +34,7 @@ class conditionally_mask(GradientTransformation):
     should_transform_fn: Callable[..., Array] = static()
     forward_extra_args: bool = static(False)
 
-    supports_sparse = skips_steps = True
+    supports_sparse = skips_steps = usually_skips = True
 
     def accepts(self, keyword: str, extra: Mapping[str, Any]) -> bool:
         return self.forward_extra_args

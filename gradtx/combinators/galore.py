@@ -1,6 +1,5 @@
 """An optimizer's state, kept in a few directions of each matrix."""
 
-from dataclasses import KW_ONLY
 from typing import Any
 
 import jax
@@ -15,7 +14,6 @@ from gradtx.core.module.fields import hyper, integer
 from gradtx.core.module.hyper import Hyper
 from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation, as_transformation
-from gradtx.core.trees.labels import optional_mask
 from gradtx.core.trees.layout import Leaves
 from gradtx.core.trees.leaves import fill_like
 from gradtx.linalg import adjoint, exact_matmul, svd
@@ -28,7 +26,7 @@ from gradtx.numerics import (
     working_dtype,
 )
 from gradtx.rules.adam import scale_by_adam
-from gradtx.rules.matrices import DimensionNumbers, add_stacked, as_matrix_axes
+from gradtx.rules.matrices import DimensionNumbers, HasMatrices, as_matrix_axes
 
 _NO_DERIVATIVE = (
     "GaLore cannot be differentiated through its gradients, since singular vectors have no "
@@ -40,7 +38,7 @@ def _as_base(tx: Any) -> GradientTransformation:
     return scale_by_adam() if tx is None else check_is_direction(as_transformation(tx))
 
 
-class scale_by_galore(GradientTransformation):
+class scale_by_galore(HasMatrices):
     """GaLore (Zhao et al., 2024): `base_optimizer` sees each matrix's gradient at a low rank.
 
     Args:
@@ -59,24 +57,18 @@ class scale_by_galore(GradientTransformation):
     scale: Hyper = hyper(1.0, at_least=0)
     base_optimizer: GradientTransformation = data(None, convert=_as_base)
     weight_dimension_numbers: Any = static(None, convert=lambda x: as_matrix_axes(x, "plain"))
-    _: KW_ONLY
-    stacked: Any = static(None, convert=optional_mask)
 
     returns = "direction"
     stateful = reshapes_state = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        add_stacked(self)
 
     def _axes(self, ctx: Context) -> dict[int, Any]:
         labels = ctx.plan.labels["weight_dimension_numbers"]
         return {i: labels[i] for i in ctx.plan.leaves if labels[i]}
 
     def _blanks(self, ctx: Context) -> dict[int, tuple[Array, Array]]:
-        params = ctx.require_params()
-        refuse_stacked(self._axes(ctx), ctx)
-        return {i: _blank(params[i], axes, self.rank) for i, axes in self._axes(ctx).items()}
+        params, axes = ctx.require_params(), self._axes(ctx)
+        refuse_stacked(axes, ctx)
+        return {i: _blank(params[i], axes[i], self.rank) for i in axes}
 
     def inner_context(self, ctx: Context, inner: Context) -> Context:
         if ctx.params is None:

@@ -12,19 +12,37 @@ from gradtx.core.context import Context
 from gradtx.core.protocol import Node, Transformation, init_node
 from gradtx.core.trees.layout import Layout, Leaves
 from gradtx.numerics import sharded_like
+from gradtx.numerics.derivatives import select_or_cond
 
 
 def update_state_if(
     go: Array, inner: Transformation, grads: Leaves, node: Node, ctx: Context
 ) -> Node:
     """`inner`'s next node if `go`, and else its old state with zeros for `aux`."""
+    is_traced, old = isinstance(go, jax.core.Tracer), node
+    may_select = is_traced and _prefers_a_select(ctx)
+    if may_select:
+        inner, gated, node, params = _derivative_if(go, (inner, grads, node, ctx.params))
+        given = {i: gated[i] for i, g in grads.items() if g is ctx.inputs.get(i)}
+        grads, ctx = gated, ctx.replace(params=params, inputs=ctx.inputs | given)
+
     step = functools.partial(inner.update_state, grads, node, ctx)
-    if not isinstance(go, jax.core.Tracer):
+    if not is_traced:
         return step() if go else _with_blank_aux(node, jax.eval_shape(step))
     # Jitted so that asking for the shapes does not trace the step a second time.
     traced_once = jax.jit(step)
-    shapes = traced_once.eval_shape()
-    return lax.cond(go, traced_once, lambda: _with_blank_aux(node, shapes))
+    skipped = functools.partial(_with_blank_aux, old, traced_once.eval_shape())
+    return (select_or_cond if may_select else lax.cond)(go, traced_once, skipped)
+
+
+def _prefers_a_select(ctx: Context) -> bool:
+    """Whether a step that is not due had better run and be discarded, than be skipped."""
+    if ctx.sparse or any(map(callable, ctx.extra.values())):
+        return False  # A select would touch all rows, and a line search costs whole passes.
+    outer = [plan.tx for plan in ctx.plan.ancestors()[:-1]]
+    # A conditional would need all of an offloaded state on the device at once.
+    offloads = any(link.offloads for link in outer[0].walk())
+    return offloads or not any(link.usually_skips for link in (outer[-1], *ctx.plan.tx.walk()))
 
 
 def updates_if(go: Array, inner: Transformation, grads: Leaves, node: Node, ctx: Context) -> Leaves:

@@ -13,6 +13,7 @@ from gradtx.core.functions import call_on_leaves
 from gradtx.core.module.base import data
 from gradtx.core.module.fields import hyper
 from gradtx.core.module.hyper import Hyper
+from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.core.trees.layout import Leaves
@@ -69,6 +70,9 @@ class apply_if_finite(GradientTransformation):
         return updates_if(
             go, self.inner, grads, node.children[0], ctx.child().replace(count=applied)
         )
+
+    def is_idle(self, node: Node, plan: Plan) -> Any:
+        return plan.children[0].is_idle(node.children[0])
 
 
 def skip_not_finite(

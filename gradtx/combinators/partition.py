@@ -1,5 +1,7 @@
 """Different transformations for different leaves."""
 
+import functools
+import operator
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
@@ -64,6 +66,10 @@ class Partition(_Router):
                     f"but there are transformations only for {list(self.groups)}."
                 )
         return [frozenset(i for i in plan.leaves if labels[i] == group) for group in self.groups]
+
+    def is_idle(self, node: Node, plan: Plan) -> Any:
+        flags = list(map(Plan.is_idle, plan.children, node.children))
+        return all(x is not False for x in flags) and functools.reduce(operator.and_, flags, True)
 
 
 def partition(

@@ -15,15 +15,21 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     >>> gradtx.apply_updates({"w": jnp.ones(2), "name": "net"}, {"w": jnp.ones(2), "name": None})
     {'name': 'net', 'w': Array([2., 2.], dtype=float32)}
     """
+    return with_leaves(params, _compiled(*hide_constants((params, updates))))
+
+
+def with_leaves(params: PyTree, changed: Leaves) -> PyTree:
     leaves, treedef = flatten(params, lambda x: x is None)
-    for i, leaf in _changed_leaves(*hide_constants((params, updates))).items():
-        leaves[i] = leaf
-    return treedef.unflatten(leaves)
+    return treedef.unflatten(changed.get(i, leaf) for i, leaf in enumerate(leaves))
 
 
 @jax.jit
-def _changed_leaves(params: PyTree, updates: PyTree) -> Leaves:
-    params, updates = show_constants((params, updates))
+def _compiled(params: PyTree, updates: PyTree) -> Leaves:
+    return changed_leaves(*show_constants((params, updates)))
+
+
+def changed_leaves(params: PyTree, updates: PyTree) -> Leaves:
+    """The new value of each parameter that has an update."""
     layout = Layout(params, is_leaf=lambda _: False)
     given = layout.view(updates, "apply_updates: the update")
     changed = {}

@@ -13,6 +13,7 @@ from gradtx.core.module.hyper import Decay, Hyper, as_decay, is_setting, map_set
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
 from gradtx.core.shards import Shards
+from gradtx.core.storage.stochastic import leaf_keys
 from gradtx.core.storage.vectors import PerLeaf
 from gradtx.core.trees.layout import CODES, Layout, Leaves, View
 from gradtx.numerics import increment
@@ -43,6 +44,8 @@ class Context:
     """The leaves that earlier links hold still at this step, if the flag before them is true."""
     bits: int | None = None
     """How many bits rules store each element of a large slot in, if fewer than its type has."""
+    rounding_count: Array | None = None
+    """The count that selects the random bits, if 16-bit slots are rounded stochastically."""
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -87,6 +90,13 @@ class Context:
                 "float. To start its state afresh, use gradtx.convert_state."
             )
         raise self.plan.error(f"{self.plan.layout.describe(i)} {problem}")
+
+    def rounding_keys(self, positions: Iterable[int]) -> dict[int, Any]:
+        """For each of these leaves, the key to round its slots with, if that is done at random."""
+        if self.rounding_count is None or self.plan.key is None:
+            return {}
+        paths = self.plan.layout.paths
+        return leaf_keys(self.rounding_count, {i: (*self.plan.key, *paths[i]) for i in positions})
 
     # Hyperparameters
 

@@ -1,13 +1,17 @@
 """`init` and `update` for any transformation: from the user's pytrees to clean leaves, and back."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from gradtx.backend.cpu import reread
+from gradtx.backend.gpu import batched_if_small, stored_if_small
+from gradtx.backend.shards import varying, varying_along
+from gradtx.core.apply import changed_leaves
 from gradtx.core.context import Context
 from gradtx.core.effects import effect_on
 from gradtx.core.gradients import Gradients, plan_for
@@ -16,11 +20,13 @@ from gradtx.core.protocol import Node, Transformation, init_node
 from gradtx.core.shards import find_shards
 from gradtx.core.state import State, pack, unpack
 from gradtx.core.storage.master import MasterWeights, init_master_weights
+from gradtx.core.storage.offload import is_on_host, to_device
 from gradtx.core.storage.placement import Placement
 from gradtx.core.storage.records import unpadded
 from gradtx.core.trees.layout import Layout, Leaves
 from gradtx.core.trees.leaves import show_constants
-from gradtx.numerics import cast, increment, working_dtype
+from gradtx.numerics import cast, increment, is_narrow, working_dtype
+from gradtx.numerics.derivatives import cond
 from gradtx.tree import PyTree
 
 
@@ -46,10 +52,23 @@ def init(tx: Transformation, params: PyTree) -> State:
 
 
 def update(
-    tx: Transformation, grads: PyTree, state: State, params: PyTree, extra: Mapping[str, Any]
+    tx: Transformation,
+    grads: PyTree,
+    state: State,
+    params: PyTree,
+    extra: Mapping[str, Any],
+    apply: bool,
 ) -> tuple[PyTree, State]:
-    tx, grads, state, params, extra = show_constants((tx, grads, unpadded(state), params, extra))
+    """The updates, or with `apply` the leaves that they change, and the next state."""
+    offloads = any(link.offloads for link in tx.walk())
+    state = unpadded(to_device(state) if offloads else state)
+    tx, grads, state, params, extra = show_constants((tx, grads, state, params, extra))
     _check_keywords(tx, extra)
+    if not offloads and is_on_host(next((x for x in jax.tree.leaves(state) if jnp.ndim(x)), None)):
+        raise ValueError(
+            f"{tx.name}: the state is in the host's memory. Wrap the optimizer in offload_state, "
+            "or use gradtx.convert_state(tx, state, params)."
+        )
     plan = plan_for(tx, grads, params)
     gradients = Gradients(plan, grads, params is not None)
     given = gradients.values
@@ -62,10 +81,10 @@ def update(
     for i in (i for i in given if floats is None and dtypes[i].itemsize < 4):
         # A step is for a parameter that has 32 bits, or it would have master weights.
         dtypes[i] = working_dtype(dtypes[i]) if effect_on(plan, i).kind == "step" else dtypes[i]
-    has_16_bits = any(dtype.itemsize < 4 for dtype in dtypes.values()) or (
-        given and state.unrounded
+    has_16_bits = given and (
+        state.unrounded or any(is_narrow((floats or given)[i].dtype) for i in given)
     )
-    master = MasterWeights(state.unrounded, ctx) if has_16_bits else None
+    master = MasterWeights(state.unrounded, given, ctx) if has_16_bits else None
     if floats is not None:
         floats = placement.inputs(floats, ctx.sparse) if placement else floats
         is_exact = master and any(link.exact_params for link in tx.walk())
@@ -76,7 +95,9 @@ def update(
         leaves = placement.inputs(leaves, ctx.sparse) if placement else leaves
         wanted = {i: working_dtype(dtypes[i]) for i in leaves}
         return {
-            i: cast(g, g.dtype if working_dtype(g.dtype) == wanted[i] else wanted[i])
+            i: stored_if_small(
+                cast(g, g.dtype if working_dtype(g.dtype) == wanted[i] else wanted[i])
+            )
             for i, g in leaves.items()
         }
 
@@ -84,19 +105,39 @@ def update(
     ctx = ctx.replace(inputs=given | first)
     node = tx.update_state(first, node, ctx)
     again = inputs(reread(ctx.select(given))) if plan.has_state_update else first
-    updates = ctx.replace(final=True).updates_of(tx, again, node)
 
-    updates, masters = master.add(updates, floats) if master else (updates, state.unrounded)
-    updates = {i: cast(update, dtypes[i]) for i, update in updates.items()}
-    updates = placement.updates(updates, ctx.sparse) if placement else updates
-    state = _packed(increment(count), node, masters, plan)
-    return gradients.as_given(updates, dtypes), state
+    def finish() -> tuple[PyTree, PyTree]:
+        updates = ctx.replace(final=True).updates_of(tx, again, node)
+        updates, masters = master.add(updates, floats) if master else (updates, state.unrounded)
+        updates = {i: batched_if_small(cast(update, dtypes[i])) for i, update in updates.items()}
+        updates = placement.updates(updates, ctx.sparse) if placement else updates
+        tree = gradients.as_given(updates, dtypes)
+        return changed_leaves(params, tree) if apply else tree, masters
+
+    # A conditional would need all of an offloaded state on the device at once.
+    if apply and not offloads and not isinstance(idle := plan.is_idle(node), bool):
+        result, masters = _unless_idle(idle, finish, plan.layout.leaves, state.unrounded)
+    else:
+        result, masters = finish()
+    return result, _packed(increment(count), node, masters, plan)
+
+
+def _unless_idle(idle: Array, finish: Callable[[], Any], params: list[Any], masters: Any) -> Any:
+    """`finish()`, or the params and the master weights as they are."""
+
+    changed = jax.jit(finish)  # so that asking for its types does not trace it a second time
+
+    def unchanged() -> Any:
+        types = changed.eval_shape()[0]
+        return {i: varying_along(params[i], varying(x)) for i, x in types.items()}, masters
+
+    return cond(idle, unchanged, changed)
 
 
 # A state that reads no parameter still belongs on their devices.
 compiled_init = jax.jit(init, keep_unused=True)
-compiled_update = jax.jit(update)
-inlined_update = jax.jit(update, inline=True)
+compiled_update = jax.jit(update, static_argnums=5)
+inlined_update = jax.jit(update, static_argnums=5, inline=True)
 """For use inside a `jit`, which is slow to compile a call with thousands of operands."""
 
 
@@ -111,7 +152,8 @@ _beside = jax.jit(lambda params, small: jax.tree.map(jnp.copy, small), keep_unus
 
 
 def _placement(root: Plan) -> Placement | None:
-    return Placement(root) if any(plan.tx.state_axes for plan in root.walk()) else None
+    is_placed = any(plan.tx.state_axes or plan.tx.offloads for plan in root.walk())
+    return Placement(root) if is_placed else None
 
 
 def _packed(count: Any, node: Node, masters: PyTree, plan: Plan) -> State:

@@ -14,9 +14,10 @@ from jax import Array
 from gradtx.backend import cpu, shards
 from gradtx.core.storage import quantized
 from gradtx.core.storage.slots import Slot
+from gradtx.core.storage.stochastic import rounded_slot
 from gradtx.core.trees.layout import CODES
 from gradtx.core.trees.leaves import fill_like, is_float, storage_dtype
-from gradtx.numerics import cast, real_dtype, widen, working_dtype
+from gradtx.numerics import cast, is_narrow, real_dtype, widen, working_dtype
 
 
 @jax.tree_util.register_dataclass
@@ -40,6 +41,8 @@ class Leaf:
     """The number t of this step, from 1."""
     time: Any = None
     """t as a float."""
+    rounding_key: Any = None
+    """What selects the random bits, if 16-bit slots are rounded stochastically."""
 
     def __getattr__(self, name: str) -> Any:
         known = self.others | self.slots
@@ -59,9 +62,11 @@ def check_names(owner: str, taken: Iterable[str], **kinds: Iterable[str]) -> Non
             seen.add(name)
 
 
-@jax.jit(static_argnames="bits")
-def init_slots(rule: Any, param: Array, bits: int | None = None) -> dict[str, Any]:
-    """The slots of a new state."""
+@jax.jit(static_argnames=("bits", "narrow"))
+def init_slots(
+    rule: Any, param: Array, bits: int | None = None, narrow: bool = False
+) -> dict[str, Any]:
+    """The slots of a new state. With `narrow`, moments are bfloat16: float16 would underflow."""
     working = working_dtype(param.dtype)
 
     def first(slot: Slot) -> Any:
@@ -71,7 +76,9 @@ def init_slots(rule: Any, param: Array, bits: int | None = None) -> dict[str, An
             template = shards.add_shards(template, *shards.spanned_axes([param]))
         value = slot.initial(widen(param)) if callable(slot.initial) else slot.initial
         is_real = slot.real or slot.dtype is bool
-        dtype = storage_dtype(real_dtype(working) if is_real else working, slot.dtype)
+        is_narrowed = narrow and slot.dtype is None and not (slot.is_exact or slot.like)
+        requested = jnp.bfloat16 if is_narrowed else slot.dtype
+        dtype = storage_dtype(real_dtype(working) if is_real else working, requested)
         x = fill_like(template, value, dtype)
         if code_type := slot.code_type(x, bits):
             # Else XLA would encode the constant while it compiles, which takes minutes.
@@ -89,28 +96,34 @@ def accumulate(
 
     def step() -> tuple[Any, Any, Any]:
         wide = widen(g)
-        typed, opened = rule.in_dtype(wide.dtype), _opened(leaf, wide)
+        typed, ready, scales = rule.in_dtype(wide.dtype), opened(leaf, wide), {}
+        if coded:
+            # The maths runs once for the blocks' scales, and once for the codes.
+            first, again = typed.accumulate(wide, ready), dict(leaf.slots)
+            for k, old in coded.items():
+                scales[k], again[k] = quantized.scales_for(first[k], old, rule.slots()[k].real)
+            ready = opened(dataclasses.replace(leaf, slots=again), wide)
 
         def maths(g: Array, slots: Any, param: Any) -> dict[str, Any]:
-            return typed.accumulate(g, dataclasses.replace(opened, slots=slots, param=param))
+            return typed.accumulate(g, dataclasses.replace(ready, slots=slots, param=param))
 
-        new, next_turn = cpu.overwrite(maths, wide, opened, leaf.param, turn, computed, rule.costly)
+        new, next_turn = cpu.overwrite(maths, wide, ready, leaf.param, turn, computed, rule.costly)
         present = {name: old for name, old in leaf.slots.items() if old is not None}
         if not new.keys() >= present.keys():
             raise ValueError(f"{rule.name}: accumulate returned {list(new)}, not {list(present)}.")
         handed = {name: value for name, value in new.items() if name not in leaf.slots}
         check_names(rule.name, leaf.others, value=handed)
-        kept = {name: _kept(new[name], old, rule, name, leaf.step) for name, old in present.items()}
+        kept = {name: _kept(new[name], scales.get(name), rule, name, leaf) for name in present}
         return leaf.slots | kept, handed, next_turn
 
-    is_quantized = any(isinstance(x, Mapping) for x in leaf.slots.values())
-    return cpu.in_a_branch(step, leaf.step > 0, leaf.slots) if is_quantized else step()
+    coded: Any = {name: x for name, x in leaf.slots.items() if isinstance(x, Mapping)}
+    return cpu.in_a_branch(step, leaf.step > 0, leaf.slots) if coded else step()
 
 
 @jax.jit
 def tally(rule: Any, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:
     g = widen(g)
-    return rule.in_dtype(g.dtype).tally(g, _opened(old, g), _opened(new, g))
+    return rule.in_dtype(g.dtype).tally(g, opened(old, g), opened(new, g))
 
 
 @jax.jit(static_argnames="final")
@@ -119,7 +132,7 @@ def direction(rule: Any, g: Array, leaf: Leaf, final: bool = False) -> Array:
     if final:
         slots, others, param = cpu.reread((leaf.slots, leaf.others, leaf.param))
         leaf = dataclasses.replace(leaf, slots=slots, others=others, param=param)
-    result = rule.in_dtype(g.dtype).direction(g, _opened(leaf, g))
+    result = rule.in_dtype(g.dtype).direction(g, opened(leaf, g))
     _check_shape(result, g.shape[rule.per_example :], rule, "the direction")
     result = cast(result, g.dtype)
     result = result if any(jax.typeof(result).sharding.spec) else shards.sharded_like(result, g)
@@ -129,16 +142,16 @@ def direction(rule: Any, g: Array, leaf: Leaf, final: bool = False) -> Array:
     return cpu.after(result, *(leaf.slots[k] for k, slot in rule.slots().items() if slot.is_exact))
 
 
-def _opened(leaf: Leaf, g: Array) -> Leaf:
+def opened(leaf: Leaf, g: Array) -> Leaf:
     """The leaf with its arrays decoded, and in the precision of g."""
     real = real_dtype(g.dtype)
 
-    def opened(x: Any) -> Array:
+    def decoded(x: Any) -> Array:
         x = quantized.decoded(dict(x)) if isinstance(x, Mapping) else x
         return cast(x, storage_dtype(x.dtype, real)) if is_float(x) else x
 
-    slots = {name: opened(x) for name, x in leaf.slots.items()}
-    others, param = jax.tree.map(opened, (leaf.others, leaf.param))
+    slots = {name: decoded(x) for name, x in leaf.slots.items()}
+    others, param = jax.tree.map(decoded, (leaf.others, leaf.param))
     time = leaf.step.astype(real)
     return dataclasses.replace(leaf, slots=slots, others=others, param=param, time=time)
 
@@ -148,12 +161,15 @@ def _check_shape(result: Array, shape: tuple[int, ...], rule: Any, what: str) ->
         raise ValueError(f"{rule.name}: {what} has shape {jnp.shape(result)}, not {shape}.")
 
 
-def _kept(new: Array, old: Any, rule: Any, name: str, step: Array) -> Any:
+def _kept(new: Array, scales: Any, rule: Any, name: str, leaf: Leaf) -> Any:
     """A slot's new value, in the form of its old one."""
+    old = leaf.slots[name]
     array = old[CODES] if isinstance(old, Mapping) else old
     if jnp.iscomplexobj(new) and not jnp.iscomplexobj(array):
         raise ValueError(f"{rule.name}: a complex value cannot go in the real slot {name!r}.")
     _check_shape(new, array.shape, rule, name)
     if array is not old:
-        return quantized.encoded(new, old, step, rule.slots()[name].real)
+        return quantized.encoded(new, old, leaf.step, rule.slots()[name].real, scales=scales)
+    if leaf.rounding_key is not None and is_float(old) and is_narrow(old.dtype):
+        new = rounded_slot(widen(new), old.dtype, leaf.rounding_key, name)
     return shards.varying_along(cast(new, old.dtype), shards.varying(old))

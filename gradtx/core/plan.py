@@ -79,6 +79,13 @@ class Plan:
         children = [child.rebuild(change) for child in self.children]
         return self.tx.with_children(children)._with(**change(self))
 
+    def leaves_with(self, trait: str) -> frozenset[int]:
+        """The params that a transformation with this trait works on, here or inside."""
+        return _NONE.union(*(p.outer_leaves for p in self.walk() if getattr(p.tx, trait)))
+
+    def is_idle(self, node: Node) -> Any:
+        return self.tx.is_idle(node, self)
+
     def selected(self, field: str) -> frozenset[int]:
         """The leaves for which a mask is true, or all if the field holds none."""
         labels = self.labels.get(field, dict.fromkeys(self.leaves, True))

@@ -68,10 +68,16 @@ class Transformation(Module):
     """Whether it may store arrays for a leaf that do not have its shape."""
     state_axes: ClassVar[Any] = ()
     """Mesh axes to split the state along, here and inside."""
+    offloads: ClassVar[bool] = False
+    """Whether the state is kept in the host's memory, here and inside."""
+    rounds_stochastically: ClassVar[bool] = False
+    """Whether its 16-bit leaves are rounded at random, and so have no master weights."""
     sequential: ClassVar[bool] = False
     """Whether each child's input is the output of the one before."""
     skips_steps: ClassVar[Any] = False
     """Whether its children are updated on some calls only, or restarted."""
+    usually_skips: ClassVar[bool] = False
+    """Whether that is so seldom that they are updated inside a conditional."""
     zeroes: ClassVar[Any] = False
     """Whether its output is always zero."""
 
@@ -220,6 +226,10 @@ class Transformation(Module):
     def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
         """The updates, given the node that `update_state` returned."""
         raise NotImplementedError
+
+    def is_idle(self, node: Node, plan: Plan) -> Any:
+        """Whether this step only accumulates, so that all its updates are zero."""
+        return self.zeroes is True or not plan.leaves
 
     def frozen_now(self, node: Node, plan: Plan) -> list[tuple[Array, frozenset[int]]]:
         """The leaves that it holds still at this step, if the flag before them is true."""

@@ -28,7 +28,7 @@ from gradtx.core.storage.slots import Slot
 from gradtx.core.transformation import GradientTransformation
 from gradtx.core.trees.layout import Leaves, View
 from gradtx.core.trees.leaves import is_float
-from gradtx.numerics import cast, increment, real_dtype, widest_real_dtype
+from gradtx.numerics import cast, increment, is_narrow, real_dtype, widest_real_dtype
 
 
 class Aux(NamedTuple):
@@ -180,11 +180,12 @@ class Rule(GradientTransformation):
         check_names(self.name, (), slot=slots, shared_number=shared, field=self._child_fields)
         state: dict[str, Leaves] = {name: {} for name in slots}
         for i, param in params.items() if slots else ():
-            first = self._call(one_leaf.init_slots, i, ctx, rules[i], param, ctx.bits)
+            narrow = ctx.rounding_count is not None and is_narrow(ctx.plan.layout.leaves[i].dtype)
+            first = self._call(one_leaf.init_slots, i, ctx, rules[i], param, ctx.bits, narrow)
             for name, x in first.items():
                 # The maths of a matrix gathers it, but what is kept between steps can stay split.
-                is_gathered = x is not None and self.costly and slots[name].like
-                state[name][i] = spread_like(x, param) if is_gathered else x
+                is_gathered = (self.costly or slots[name].is_stack) and slots[name].like
+                state[name][i] = spread_like(x, param) if is_gathered and x is not None else x
         return {name: ctx.plan.layout.build(x) for name, x in state.items()} | shared or None
 
     def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
@@ -320,13 +321,15 @@ class Rule(GradientTransformation):
         grads = {i: g for i, g in grads.items() if all(i in output for output in outputs.values())}
         reshaped, steps, calls = any(slot.like for slot in slots.values()), ctx.steps(grads), {}
         is_first = stage == "accumulate" or not (slots or self._defined - {"summarize"})
+        keys = ctx.rounding_keys(grads if slots and stage == "accumulate" else ())
         for i, rule in self._bind(grads, ctx).items():
             g, param = grads[i], params.get(i)
             param = ctx.sparse[i].take(param) if i in ctx.sparse and param is not None else param
             like = self._slot_types(rule, g, i, ctx) if reshaped else dict.fromkeys(slots, g)
             own = handed.get(i, {}) | {name: output[i] for name, output in outputs.items()}
             values = {k: slot.read(views[k][i], like[k], i, ctx) for k, slot in slots.items()}
-            calls[i] = rule, g, Leaf(values, shared | own, param, summary, extra, steps[i])
+            leaf = Leaf(values, shared | own, param, summary, extra, steps[i], None, keys.get(i))
+            calls[i] = rule, g, leaf
             if is_first and (i in ctx.sparse or (ctx.shards and ctx.shards.is_shard(i))):
                 self._check_part(*calls[i], own, i, ctx)
         return views, shared, calls

@@ -17,6 +17,7 @@ from gradtx.core.gradients import plan_for
 from gradtx.core.module.base import data, stable_method, static
 from gradtx.core.module.hyper import has_functions
 from gradtx.core.paired import is_pair, trained_half, update_pair
+from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node, Transformation
 from gradtx.core.state import State, as_state, counts
 from gradtx.core.storage.quantized import SMALLEST_LEAF
@@ -62,6 +63,11 @@ class GradientTransformation(Transformation):
         state = as_state(state, self.name)
         if is_pair(self, params):
             return update_pair(self, updates, state, params, extra)
+        return self._step(updates, state, params, extra, apply=False)
+
+    def _step(
+        self, updates: PyTree, state: State, params: PyTree, extra: Any, apply: bool
+    ) -> tuple[PyTree, State]:
         is_traced = isinstance(state.count, jax.core.Tracer)
         tx, has_user_code = self._prepared[params is None or is_traced]
         takes_functions = any(map(callable, extra.values()))
@@ -72,7 +78,7 @@ class GradientTransformation(Transformation):
             has_user_code = _has_user_code(tx)
         run: Any = driver.inlined_update if is_traced else driver.compiled_update
         run = driver.update if has_user_code or takes_functions else run
-        return run(tx, updates, state, params, extra)
+        return run(tx, updates, state, params, extra, apply)
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.init, self.update))
@@ -98,6 +104,9 @@ class Wrapper(GradientTransformation):
 
     def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
         return ctx.child().updates_of(self.inner, grads, node.children[0])
+
+    def is_idle(self, node: Node, plan: Plan) -> Any:
+        return plan.children[0].is_idle(node.children[0])
 
 
 class Foreign(GradientTransformation):

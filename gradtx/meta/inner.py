@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.combinators.guards import apply_if_finite
+from gradtx.core.apply import apply_updates
 from gradtx.core.protocol import Transformation
 from gradtx.core.state import as_state
+from gradtx.core.step import apply_gradients
 from gradtx.core.transformation import Foreign
 from gradtx.meta.inputs import as_optimizer, is_trainable
 from gradtx.meta.unconstrained import Learnable
+from gradtx.numerics import is_narrow
 from gradtx.tree import PyTree
 
 
@@ -41,7 +44,7 @@ class InnerOptimizer:
         counts = [
             x for path, x in leaves if jax.tree_util.keystr(path[-1:], simple=True) == "count"
         ]
-        return jnp.array([0, *(x for x in counts if not jnp.ndim(x))]).max()
+        return jnp.array([0, *(x for x in counts if _is_count(x))]).max()
 
     @property
     def skips_nans(self) -> bool:
@@ -50,14 +53,26 @@ class InnerOptimizer:
             for link in self.tx.walk()
         )
 
-    def update(
+    def step(
         self, grads: PyTree, state: Any, params: PyTree, offered: Mapping[str, Any]
-    ) -> tuple[PyTree, Any]:
-        """`offered` holds the keyword arguments that a link may ask for."""
+    ) -> tuple[PyTree, Any, PyTree]:
+        """The new params and state, and the updates if 16-bit params need their derivatives.
+
+        `offered` holds the keyword arguments that a link may ask for.
+        """
         extra = {name: value for name, value in offered.items() if self.takes(name)}
         if isinstance(self.tx, Foreign):
-            return self.tx.update_fn(grads, state, _floats_of(params), **extra)
-        return self.tx.update(grads, state, params, **extra)
+            updates, state = self.tx.update_fn(grads, state, _floats_of(params), **extra)
+        elif any(is_narrow(g.dtype) for g in jax.tree.leaves(grads)):
+            updates, state = self.tx.update(grads, state, params, **extra)
+        else:
+            return *apply_gradients(self.tx, grads, state, params, **extra), None
+        return apply_updates(params, updates), state, updates
+
+
+def _is_count(x: Any) -> bool:
+    """A slot of a parameter that is named `count` holds floats."""
+    return not jnp.ndim(x) and jnp.issubdtype(jnp.result_type(x), jnp.integer)
 
 
 def _takes_anything(link: Transformation) -> bool:

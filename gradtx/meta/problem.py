@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.backend.shards import varying_along
-from gradtx.core.apply import apply_updates
 from gradtx.core.plan import make_plan
 from gradtx.core.trees.layout import Layout
 from gradtx.meta.inner import InnerOptimizer
@@ -145,8 +144,8 @@ class Problem:
         before = dict(zip(self.moving, self.in_own_types(carry.params), strict=True))
         params, state = self.layout.replace(before), _shaped_like(self.state, carry.state)
         optimizer = InnerOptimizer(tx, self.name)
-        updates, state = optimizer.update(tree_of(evaluation.grads), state, params, offered)
-        after, moves = Layout(apply_updates(params, updates)).leaves, self.layout.view(updates, "")
+        params, state, updates = optimizer.step(tree_of(evaluation.grads), state, params, offered)
+        after, moves = Layout(params).leaves, self.layout.view(updates, "")
         moved = [
             _moved(x, after[i], moves[i]) for i, x in zip(self.moving, carry.params, strict=True)
         ]

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from gradtx.core.apply import apply_updates
 from gradtx.core.module.fields import Range
+from gradtx.core.step import apply_gradients
 from gradtx.meta.inputs import as_loss, as_optimizer
 from gradtx.meta.partial import fill, floats, only
 from gradtx.meta.problem import Problem
@@ -129,8 +129,8 @@ def online(
         )
 
         now, gradient = as_tx(numbers), as_tx(gradient.astype(numbers.dtype))
-        updates, outer_state = outer.update(gradient, outer_state, now)
-        numbers = ravel_pytree(apply_updates(now, updates))[0]
+        tuned, outer_state = apply_gradients(outer, gradient, outer_state, now)
+        numbers = ravel_pytree(tuned)[0]
         return (carry, numbers, Tuner(outer_state, influence)), (report, now.values, gradient)
 
     loop: Any = problem.start, *jax.tree.map(problem.per_device, (numbers, tuner))

@@ -56,3 +56,15 @@ def cond(flag: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -
     if isinstance(flag, jax.core.Tracer):
         return lax.cond(flag, if_true, if_false)
     return if_true() if flag else if_false()
+
+
+def select_or_cond(flag: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """`lax.cond`, for a flag that is seldom false. `if_true` may run even then.
+
+    An accelerator's host would wait for the flag, whereas a select joins the work around it. On a
+    CPU, it is the conditional that lets results overwrite their old values.
+    """
+    return lax.platform_dependent(
+        cpu=lambda: lax.cond(flag, if_true, if_false),
+        default=lambda: jax.tree.map(functools.partial(jnp.where, flag), if_true(), if_false()),
+    )

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from gradtx.backend import cpu
 from gradtx.backend.shards import add_shards, explicit_spec, shard_count, spanned_axes
@@ -41,7 +41,7 @@ def squares_along(x: Array, axes: Iterable[int]) -> list[Array]:
 @jax.jit
 def count_not_finite(x: Array) -> Array:
     """The number of NaNs and infinities."""
-    flags = ((test(x).astype(jnp.int32), 0, jnp.add) for test in (jnp.isnan, jnp.isinf))
+    flags = ((test(x).astype(jnp.int32), 0, lax.add) for test in (jnp.isnan, jnp.isinf))
     nans, infinities = cpu.fused_reduce(*flags, axes=range(x.ndim))
     return nans + infinities
 

@@ -59,6 +59,7 @@ def muon(
     muon_weight_dimension_numbers: Any = None,
     consistent_rms: Hyper = None,
     stacked: Any = None,
+    ns_dtype: DTypeLike | None = None,
 ) -> Links:
     """Muon (Jordan et al., 2024) for matrices, and AdamW for the other leaves. See `scale_by_muon`.
 
@@ -77,6 +78,7 @@ def muon(
         nesterov=nesterov,
         adaptive=adaptive,
         preconditioning=preconditioning,
+        ns_dtype=ns_dtype,
         weight_dimension_numbers=dataclasses.replace(
             given, keyword="muon_weight_dimension_numbers"
         ),

@@ -9,7 +9,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from gradtx.core.trees.labels import Labels, as_labels
+from gradtx.core.module.base import static
+from gradtx.core.transformation import GradientTransformation
+from gradtx.core.trees.labels import Labels, as_labels, optional_mask
 from gradtx.core.trees.layout import Layout
 from gradtx.numerics import gathered
 from gradtx.rules.matrix_names import NamedLeaf, Names, UnclearAxes
@@ -202,8 +204,14 @@ def as_matrix_axes(value: Any, reading: str = "names") -> MatrixAxes:
     return MatrixAxes(as_labels(_Tidied(value) if is_function else _tidy(value)), reading)
 
 
-def add_stacked(tx: Any) -> None:
-    """Moves a new transformation's `stacked` into its `weight_dimension_numbers`."""
-    if tx.stacked is not None:
-        axes = dataclasses.replace(tx.weight_dimension_numbers, stacked=tx.stacked)
-        vars(tx).update(weight_dimension_numbers=axes, stacked=None)
+class HasMatrices(GradientTransformation):
+    """A transformation with a field `weight_dimension_numbers`, which `stacked` is merged into."""
+
+    _: dataclasses.KW_ONLY
+    stacked: Any = static(None, convert=optional_mask)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.stacked is not None:
+            axes = dataclasses.replace(vars(self)["weight_dimension_numbers"], stacked=self.stacked)
+            vars(self).update(weight_dimension_numbers=axes, stacked=None)

@@ -15,10 +15,11 @@ from gradtx.core.module.fields import as_dtype, as_number, choice, decay_rate, h
 from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
-from gradtx.core.trees.labels import optional_mask
+from gradtx.core.trees.leaves import storage_dtype
 from gradtx.linalg import adjoint, newton_schulz, singular_values
 from gradtx.numerics import norm, safe_divide, safe_sqrt
-from gradtx.rules.matrices import MatrixAxes, add_stacked, as_matrix_axes
+from gradtx.rules.matrices import MatrixAxes, as_matrix_axes
+from gradtx.rules.matrix_rule import MatrixRule
 
 STANDARD_COEFFICIENTS = 3.4445, -4.775, 2.0315
 _PRESETS = {
@@ -48,7 +49,7 @@ def as_muon_axes(value: Any) -> MatrixAxes:
     return as_matrix_axes(value, "oriented")
 
 
-class scale_by_muon(Rule):
+class scale_by_muon(MatrixRule):
     """Muon's direction (Jordan et al., 2024): momentum, with its singular values brought near 1.
 
     Args:
@@ -62,6 +63,8 @@ class scale_by_muon(Rule):
         adaptive: Whether to multiply each matrix by its inner product with the momentum.
         preconditioning: How X is scaled to a spectral norm of at most 1: by its "frobenius",
             "spectral" or "schatten" 4-norm, or row by row ("aol").
+        ns_dtype: The type to iterate in. The authors' `jnp.bfloat16` is faster on accelerators,
+            and halves what devices exchange. The default has at least 32 bits.
         weight_dimension_numbers: The axes of each leaf's matrices. Every leaf must have some.
         stacked: Which leaves begin with an axis of layers or experts, as a mask. In the place of
             `True`, a number counts such leading axes, and in `by_path` a tuple names them.
@@ -77,14 +80,10 @@ class scale_by_muon(Rule):
     adaptive: bool = static(False)
     preconditioning: str = choice("frobenius", "spectral", "aol", "schatten")
     weight_dimension_numbers: Any = static(None, convert=as_muon_axes)
-    stacked: Any = static(None, convert=optional_mask)
-
-    returns = "direction"
-    costly = True
+    ns_dtype: DTypeLike | None = static(None, convert=as_dtype)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        add_stacked(self)
         if isinstance(self.ns_coeffs[0], tuple) and len(self.ns_coeffs) > self.ns_steps:
             raise FieldError(self.name, "ns_coeffs", "must have no more rows than ns_steps.")
 
@@ -105,14 +104,21 @@ class scale_by_muon(Rule):
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         mu = self.beta.average(leaf.mu, g)
+        return {"mu": mu, "momentum" if self.weight_dimension_numbers else "result": mu}
+
+    def operands(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        mu = leaf.momentum
         ahead = self.beta.look_ahead(mu, g) if self.nesterov else self.beta.debias(mu)
-        if not (axes := self.weight_dimension_numbers):
-            return {"mu": mu, "result": ahead}
-        stack = axes.split(ahead)
-        result = self.orthogonalized(stack)
+        # Only bfloat16 has the range for a momentum that is not normalized yet.
+        is_halved = self.ns_dtype == jnp.bfloat16 and not jnp.iscomplexobj(g)
+        return {"g": ahead.astype(jnp.bfloat16) if is_halved else ahead}
+
+    def precondition(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        result = self.orthogonalized(g)
         if self.adaptive:
-            result *= (stack.conj() * result).real.sum((-2, -1), keepdims=True).astype(g.dtype)
-        return {"mu": mu, "result": axes.join(result, g.shape)}
+            result = result.astype(g.dtype)
+            result *= (g.conj() * result).real.sum((-2, -1), keepdims=True).astype(g.dtype)
+        return {"result": result}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return leaf.result
@@ -124,7 +130,8 @@ class scale_by_muon(Rule):
         unit = lax.stop_gradient(jnp.maximum(abs(x).max((-2, -1), keepdims=True), self.eps))
         unit = jnp.where(unit == 0, 1, unit)
         bound = self.spectral_bound(x / unit.astype(x.dtype), self.eps / unit)
-        return newton_schulz(x * safe_divide(1, bound * unit).astype(x.dtype), rows)
+        x = x * safe_divide(1, bound * unit).astype(x.dtype)
+        return newton_schulz(x.astype(storage_dtype(x.dtype, self.ns_dtype)), rows)
 
     def spectral_bound(self, x: Array, eps: Array) -> Array:
         if self.preconditioning == "frobenius":

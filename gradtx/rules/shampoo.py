@@ -5,15 +5,13 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import static
 from gradtx.core.module.fields import decay_rate, hyper, integer
 from gradtx.core.module.hyper import Hyper
-from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
-from gradtx.core.trees.labels import optional_mask
 from gradtx.linalg import (
     adjoint,
     exact_matmul,
@@ -23,44 +21,36 @@ from gradtx.linalg import (
     reordered,
     trace,
 )
-from gradtx.numerics import abs_sq, computed_if, normalize
-from gradtx.rules.matrices import add_stacked, as_matrix_axes
+from gradtx.numerics import abs_sq, normalize
+from gradtx.rules.matrices import as_matrix_axes
+from gradtx.rules.matrix_rule import MatrixRule, StackSlot
 
 # The growth of a block's statistics, in one step, that makes its roots useless.
 _SURGE = 1e6
 
 
-class _Kronecker(Rule):
+class _Kronecker(MatrixRule):
     """Keeps GGᵀ and GᵀG for each block of a matrix, and a costly function of each."""
 
     _: KW_ONLY
     update_every: int = integer(10)
     block_size: int = integer(512)
     weight_dimension_numbers: Any = static(None, convert=as_matrix_axes)
-    stacked: Any = static(None, convert=optional_mask)
 
-    returns = "direction"
-    costly = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        add_stacked(self)
-
-    def blocks(self, x: Array) -> Array:
+    def split(self, x: Array) -> Array:
         """x as a stack of equal blocks. Zeros pad it, and affect nothing."""
-        axes = self.weight_dimension_numbers
-        stack = axes.split(x).reshape(axes.sizes(x.shape))
+        stack = super().split(x)
         (down, height), (across, width) = map(self._tiling, stack.shape[1:])
         padding = (0, 0), (0, down * height - stack.shape[1]), (0, across * width - stack.shape[2])
         tiles = jnp.pad(stack, padding).reshape(-1, down, height, across, width)
         return tiles.swapaxes(2, 3).reshape(-1, height, width)
 
-    def joined(self, blocks: Array, shape: tuple[int, ...]) -> Array:
+    def join(self, stack: Array, shape: tuple[int, ...]) -> Array:
         _, rows, columns = self.weight_dimension_numbers.sizes(shape)
         (down, height), (across, width) = map(self._tiling, (rows, columns))
-        tiles = blocks.reshape(-1, down, across, height, width).swapaxes(2, 3)
-        stack = tiles.reshape(-1, down * height, across * width)[:, :rows, :columns]
-        return self.weight_dimension_numbers.join(stack, shape)
+        tiles = stack.reshape(-1, down, across, height, width).swapaxes(2, 3)
+        padded = tiles.reshape(-1, down * height, across * width)
+        return super().join(padded[:, :rows, :columns], shape)
 
     def _tiling(self, size: int) -> tuple[int, int]:
         count = math.ceil(size / self.block_size)
@@ -69,9 +59,9 @@ class _Kronecker(Rule):
     def side_slots(self, left: str, right: str, identity: bool = False) -> dict[str, Slot]:
         def slot(side: int) -> Slot:
             def like(p: Array) -> Any:
-                return _grams(self.blocks(p))[side] if self.weight_dimension_numbers else None
+                return _grams(self.split(p))[side] if self.weight_dimension_numbers else None
 
-            return Slot((lambda p: identity_like(like(p))) if identity else 0.0, like=like)
+            return StackSlot((lambda p: identity_like(like(p))) if identity else 0.0, like=like)
 
         return {left: slot(0), right: slot(1)}
 
@@ -118,32 +108,27 @@ class scale_by_shampoo(_Kronecker):
         return total if self.b2 is None else self.b2.debias(total)
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        if not self.weight_dimension_numbers:
-            return {"diagonal": self.updated(leaf.diagonal, abs_sq(g))}
-        blocks = self.blocks(g)
-        left, right = map(self.updated, (leaf.left, leaf.right), _grams(blocks))
+        if self.weight_dimension_numbers:
+            return leaf.slots
+        return {"diagonal": self.updated(leaf.diagonal, abs_sq(g))}
 
+    def accumulate_stacks(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        left, right = map(self.updated, (leaf.left, leaf.right), _grams(g))
         # A block that was idle has roots that are far too large for its first real gradient.
         woke = _SURGE * trace(leaf.left).real < trace(left).real
-        due, old = (
-            woke | ((leaf.step - 1) % self.update_every == 0),
-            [leaf.left_root, leaf.right_root],
-        )
-
-        def roots() -> list[Array]:
-            sides = [self.debiased(left), self.debiased(right)]
-            new = inverse_fourth_roots(sides, self.eps, self.relative_eps)
-            return [jnp.where(due, *pair) for pair in zip(new, old, strict=True)]
-
-        before, behind = computed_if(due.any(), roots, old)
-        result = self.joined(_between(before, blocks, behind), g.shape)
         return {
             "left": left,
             "right": right,
-            "left_root": before,
-            "right_root": behind,
-            "result": result,
+            "due": woke | ((leaf.step - 1) % self.update_every == 0),
         }
+
+    def refresh(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        sides = [self.debiased(leaf.left), self.debiased(leaf.right)]
+        left, right = inverse_fourth_roots(sides, self.eps, self.relative_eps)
+        return {"left_root": left, "right_root": right}
+
+    def precondition(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        return {"result": _between(leaf.left_root, g, leaf.right_root)}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         if self.weight_dimension_numbers:
@@ -166,7 +151,9 @@ class scale_by_soap(_Kronecker):
     relative_eps: Hyper = hyper(1e-6, at_least=0)
 
     def slots(self) -> dict[str, Slot]:
-        nu = Slot(real=True, like=lambda p: self.blocks(p) if self.weight_dimension_numbers else p)
+        nu = StackSlot(
+            real=True, like=lambda p: self.split(p) if self.weight_dimension_numbers else p
+        )
         bases = self.side_slots("left_basis", "right_basis", identity=True)
         return {"mu": Slot(), "nu": nu} | self.side_slots("left", "right") | bases
 
@@ -177,21 +164,23 @@ class scale_by_soap(_Kronecker):
         mu = self.b1.average(leaf.mu, g)
         if not self.weight_dimension_numbers:
             return {"mu": mu, "nu": self.b2.average(leaf.nu, abs_sq(g))}
-        blocks, bases = self.blocks(g), [leaf.left_basis, leaf.right_basis]
-        turned = (_between(adjoint(bases[0]), x, bases[1]) for x in (blocks, self.blocks(mu)))
-        nu = self.b2.average(leaf.nu, abs_sq(next(turned)))
-        step = self.adam(next(turned), nu)
-        result = self.joined(bases[0] @ step @ adjoint(bases[1]), g.shape)
-        sides = list(map(self.b2.average, (leaf.left, leaf.right), _grams(blocks)))
+        return leaf.slots | {"mu": mu, "momentum": mu}
 
-        def refreshed() -> list[Array]:
-            # Orthogonal iteration puts the strongest direction first, so its moments must be there.
-            refined, (rows, columns) = refined_eigenvectors(sides, bases, self.relative_eps)
-            return [*refined, reordered(reordered(nu, rows, -2), columns, -1)]
+    def accumulate_stacks(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        before, behind = leaf.left_basis, leaf.right_basis
+        rotated, momentum = (_between(adjoint(before), x, behind) for x in (g, leaf.momentum))
+        nu = self.b2.average(leaf.nu, abs_sq(rotated))
+        result = before @ self.adam(momentum, nu) @ adjoint(behind)
+        left, right = map(self.b2.average, (leaf.left, leaf.right), _grams(g))
+        due = jnp.full_like(g, leaf.step % self.update_every == 0, bool, (len(g), 1, 1))
+        return {"nu": nu, "left": left, "right": right, "result": result, "due": due}
 
-        new = lax.cond(leaf.step % self.update_every == 0, refreshed, lambda: [*bases, nu])
-        names = "left", "right", "left_basis", "right_basis", "nu"
-        return {"mu": mu, "result": result} | dict(zip(names, sides + new, strict=True))
+    def refresh(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        sides, bases = [leaf.left, leaf.right], [leaf.left_basis, leaf.right_basis]
+        (left, right), (rows, columns) = refined_eigenvectors(sides, bases, self.relative_eps)
+        # Orthogonal iteration puts the strongest direction first, so its moments must be there.
+        nu = reordered(reordered(leaf.nu, rows, -2), columns, -1)
+        return {"left_basis": left, "right_basis": right, "nu": nu}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return leaf.result if self.weight_dimension_numbers else self.adam(leaf.mu, leaf.nu)

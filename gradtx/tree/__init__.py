@@ -34,9 +34,10 @@ from gradtx.tree.arithmetic import (
     where,
     zeros_like,
 )
-from gradtx.tree.reductions import ScaledNorm as ScaledNorm
-from gradtx.tree.reductions import all_finite, global_norm, vdot
-from gradtx.tree.reductions import scaled_norm as scaled_norm
+from gradtx.tree.norms import ScaledNorm as ScaledNorm
+from gradtx.tree.norms import all_finite, global_norm
+from gradtx.tree.norms import scaled_norm as scaled_norm
+from gradtx.tree.reductions import vdot
 from gradtx.tree.search import get
 from gradtx.tree.types import PyTree as PyTree
 from gradtx.tree.types import flatten as flatten

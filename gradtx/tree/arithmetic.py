@@ -16,7 +16,7 @@ from jax.experimental.sparse import BCOO
 from jax.typing import ArrayLike, DTypeLike
 
 from gradtx.numerics import abs_sq, total_weight, widen
-from gradtx.tree.reductions import global_norm
+from gradtx.tree.norms import global_norm
 from gradtx.tree.sparse import Entries, SparseRows, concatenated, is_sparse, map_values, merged
 from gradtx.tree.types import PyTree, flatten
 

@@ -22,6 +22,8 @@ ELSEWHERE = {
     # These change only where a state lies or its precision. Their oracle is the run without them.
     "contract/test_devices.py": ["across_shards", "shard_state"],
     "combinators/test_quantize.py": ["quantize_state"],
+    "combinators/test_offload.py": ["offload_state"],
+    "combinators/test_stochastic_rounding.py": ["stochastic_rounding"],
 }
 
 

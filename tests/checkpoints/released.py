@@ -27,6 +27,7 @@ _SKIPPING = gradtx.MultiSteps(gradtx.adam(0.1), 2, should_skip_update_fn=gradtx.
 # What the catalogue lacks: other types of params, and options that change only the state.
 EXTRA_CASES = {
     "bfloat16 params": (gradtx.adamw(0.01), jnp.bfloat16),
+    "rounded stochastically": (gradtx.stochastic_rounding(gradtx.adamw(0.01)), jnp.bfloat16),
     "float16 params": (gradtx.sgd(0.01, 0.9), np.float16),
     "bfloat16 moments": (gradtx.adam(0.1, mu_dtype=jnp.bfloat16), np.float32),
     "complex params": (gradtx.adam(0.1), np.complex64),

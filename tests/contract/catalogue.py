@@ -18,6 +18,7 @@ import gradtx
 
 NOT_TRANSFORMATIONS = {
     *("apply_updates", "by_path", "global_norm", "from_optax", "from_torch", "to_optax"),
+    "apply_gradients",
     *("summary", "Summary"),
     *("get_hyperparameter", "hyperparameters", "set_hyperparameter"),
     *("skip_large_updates", "skip_not_finite", "learning_rate_adaption"),

@@ -1,6 +1,7 @@
 """Master weights: float32 copies of 16-bit params, which keep the steps too small for them.
 
 A step is added to the copy, and the update is the move that takes the parameter to the rounded sum.
+Under `stochastic_rounding` there is no copy, and the sum is rounded at random.
 """
 
 from typing import Any
@@ -13,8 +14,9 @@ from gradtx.backend.cpu import reread
 from gradtx.core.context import Context
 from gradtx.core.effects import Answer, ask_for_returns, effect_on
 from gradtx.core.plan import Plan
+from gradtx.core.storage.stochastic import leaf_keys, rounded_move
 from gradtx.core.trees.layout import Leaves
-from gradtx.numerics import round_to, sharded_like, straight_through, widen
+from gradtx.numerics import is_narrow, round_to, sharded_like, straight_through, widen
 from gradtx.numerics.elementwise import spacing
 from gradtx.tree import PyTree
 
@@ -37,8 +39,9 @@ def init_master_weights(plan: Plan) -> Any:
         # that shows one array, it accepts any subtree.
         return jnp.zeros(())
     groups: dict[str, Leaves] = {}
+    stochastic = plan.leaves_with("rounds_stochastically")
     for i, param in plan.layout.floats.items():
-        if param.dtype.itemsize < 4 and _is_stepped(plan, i):
+        if param.dtype.itemsize < 4 and _is_stepped(plan, i) and i not in stochastic:
             groups.setdefault(param.dtype.name, {})[i] = widen(param)
     return {name: plan.layout.build(group) for name, group in groups.items()}
 
@@ -46,22 +49,29 @@ def init_master_weights(plan: Plan) -> Any:
 class MasterWeights:
     """`State.unrounded` during one update."""
 
-    def __init__(self, trees: PyTree, ctx: Context) -> None:
+    def __init__(self, trees: PyTree, given: Leaves, ctx: Context) -> None:
         plan, self._ctx = ctx.plan, ctx
         self._views = {name: ctx.stored(tree) for name, tree in trees.items()}
         stored = {i: x for view in self._views.values() for i, x in view.present().items()}
-        params = ctx.params or {}
-        narrow = [i for i in (params or stored) if not params or params[i].dtype.itemsize < 4]
-        self._stored = {
-            i: stored.get(i) for i in narrow if i in plan.leaves and _is_stepped(plan, i)
-        }
-        for i, x in self._stored.items():
+        params, stochastic = ctx.params or {}, plan.leaves_with("rounds_stochastically")
+        narrow = [i for i, x in (params or given).items() if is_narrow(x.dtype)]
+        # Without the params, a 16-bit gradient may be for a 32-bit parameter that has no copy.
+        narrow = narrow if params else [*stored, *stochastic.intersection(narrow)]
+        stepped = [i for i in narrow if i in plan.leaves and _is_stepped(plan, i)]
+        self._stored = {i: stored.get(i) for i in stepped if i not in stochastic}
+        self._stochastic = stochastic.intersection(stepped)
+        for i in stepped:
             if not params:
                 raise plan.error(
                     f"{plan.layout.describe(i)} has 16 bits, so its update depends on its present "
                     "value. Call update(grads, state, params)."
                 )
-            if x is None:
+            if i in stochastic and i in stored:
+                raise plan.error(
+                    f"the state has master weights for {plan.layout.describe(i)}, so it was made "
+                    "without stochastic_rounding. Use gradtx.convert_state(tx, state, params)."
+                )
+            if i not in stochastic and i not in stored:
                 raise plan.error(
                     f"{plan.layout.describe(i)} is {params[i].dtype}, but was not at init, or the "
                     "state has no master weights for another reason, so its small steps would be "
@@ -80,6 +90,11 @@ class MasterWeights:
             held = [sparse[i].take(x) if i in sparse else x for x in (stored, params[i])]
             moves[i], total = _add(updates[i], *held)
             sums[i] = sparse[i].put(stored, total) if i in sparse else total
+        paths = self._ctx.plan.layout.paths if self._stochastic else []
+        rounded = {i: paths[i] for i in sorted(self._stochastic & updates.keys())}
+        for i, key in leaf_keys(self._ctx.count, rounded).items() if rounded else ():
+            param = sparse[i].take(params[i]) if i in sparse else params[i]
+            moves[i] = rounded_move(updates[i], param, key)
         return updates | moves, {
             name: view.replace({i: x for i, x in sums.items() if view[i] is not None})
             for name, view in self._views.items()

@@ -1,4 +1,4 @@
-"""Splitting the state along mesh axes on which the params are whole.
+"""Where the state lies: split along mesh axes on which the params are whole, or on the host.
 
 The driver places the state once, as it leaves a step, and XLA splits the arithmetic to match.
 """
@@ -11,44 +11,54 @@ from typing import Any
 import jax
 from jax import Array
 
-from gradtx.backend.shards import explicit_spec
+from gradtx.backend.propagation import passing_backward, passing_forward
+from gradtx.backend.shards import explicit_spec, mesh_of
 from gradtx.core.plan import Plan
+from gradtx.core.storage.offload import to_host
 from gradtx.core.storage.records import is_padded, padded
 from gradtx.core.trees.layout import Leaves
 from gradtx.tree import PyTree
 
 _SMALLEST_PADDED = 256
-_ANY = jax.P.UNCONSTRAINED
 # Only a traced function can leave axes unconstrained.
 _constrained = jax.jit(jax.lax.with_sharding_constraint, static_argnums=1, inline=True)
 
 
 class Placement:
-    """What the `shard_state` links of one transformation ask for."""
+    """What the `shard_state` and `offload_state` links of one transformation ask for."""
 
     def __init__(self, root: Plan) -> None:
         self._root = root
         plans = [plan for plan in root.walk() if plan.layout is root.layout][::-1]
         self._axes = {i: p.tx.state_axes for p in plans if p.tx.state_axes for i in p.leaves}
-        self._reshapes = any(plan.tx.reshapes_state for plan in root.walk())
 
     def entries(self, entries: dict[Plan, Any]) -> dict[Plan, Any]:
         """Each transformation's entry in its place."""
         placed = dict(entries)
         for plan, entry in entries.items():
-            axes = [each.tx.state_axes for each in plan.ancestors() if each.tx.state_axes]
-            if axes and entry is not None:
-                place = functools.partial(self._placed, axes=axes[-1])
-                placed[plan] = plan.tx.map_slots(place, entry, plan)
+            outer = [each.tx for each in plan.ancestors()]
+            axes = next((tx.state_axes for tx in reversed(outer) if tx.state_axes), ())
+            offloads = any(tx.offloads for tx in outer)
+            if entry is not None and (axes or offloads):
+                store = functools.partial(self._stored, axes=axes, offloads=offloads)
+                placed[plan] = plan.tx.map_slots(store, entry, plan)
         return placed
 
     def master_weights(self, trees: PyTree) -> PyTree:
-        placed = {}
-        for name, tree in trees.items() if self._axes else ():
+        placed, offloaded = {}, self._root.leaves_with("offloads")
+        for name, tree in trees.items() if self._axes or offloaded else ():
             view = self._root.layout.view(tree, f"{self._root.name}: the state")
-            split = view.present().keys() & self._axes.keys()
-            placed[name] = view.replace({i: self._placed(view[i], self._axes[i]) for i in split})
+            placed[name] = view.replace(
+                {
+                    i: self._stored(x, self._axes.get(i, ()), i in offloaded)
+                    for i, x in view.present().items()
+                }
+            )
         return placed or trees
+
+    def _stored(self, x: Array, axes: tuple[str, ...], offloads: bool) -> Any:
+        x = self._placed(x, axes) if axes else x
+        return to_host(x) if offloads else x
 
     def inputs(self, leaves: Leaves, sparse: Container[int]) -> Leaves:
         """Gradients or params as the links get them.
@@ -59,15 +69,18 @@ class Placement:
         ready = {}
         for i in (i for i in leaves if i in self._axes and i not in sparse):
             x, axes = leaves[i], self._axes[i]
-            is_explicit = set(axes) <= set(self._mesh(x, axes).explicit_axes)
-            placed = self._placed(x, axes) if is_explicit else self._replicated(x, axes)
+            placed = self._placed(x, axes) if self._is_explicit(x, axes) else passing_forward(x)
             ready[i] = x if is_padded(placed) else placed
         return leaves | ready
 
     def updates(self, updates: Leaves, sparse: Container[int]) -> Leaves:
         """Updates that will not pass the state's sharding on to the params."""
-        split = [i for i in updates if i in self._axes and i not in sparse]
-        return updates | {i: self._replicated(updates[i], self._axes[i]) for i in split}
+        split = (i for i in updates if i in self._axes and i not in sparse)
+        automatic = [i for i in split if not self._is_explicit(updates[i], self._axes[i])]
+        return updates | {i: passing_backward(updates[i]) for i in automatic}
+
+    def _is_explicit(self, x: Array, axes: tuple[str, ...]) -> bool:
+        return set(axes) <= set(self._mesh(x, axes).explicit_axes)
 
     def _placed(self, x: Array, axes: tuple[str, ...]) -> Any:
         mesh = self._mesh(x, axes)
@@ -82,27 +95,14 @@ class Placement:
             spec[axis] = axes
             sharding = jax.NamedSharding(mesh, jax.P(*spec))
             return jax.reshard(padded(x, shape), sharding)
-        sharding = jax.NamedSharding(mesh, jax.P(*_one_axis(x, axis, axes, self._free(mesh, axes))))
-        return _constrained(padded(x, shape), sharding)
-
-    def _replicated(self, update: Array, axes: tuple[str, ...]) -> Array:
-        mesh = self._mesh(update, axes)
-        if set(axes) <= set(mesh.explicit_axes):
-            return update
-        axis, _ = _split_axis(update, math.prod(mesh.shape[name] for name in axes))
-        # A slot of another shape may have put the mesh axis on any axis of the update.
-        others = None if self._reshapes else self._free(mesh, axes)
-        spec = jax.P(*_one_axis(update, axis, None, others))
-        return _constrained(update, jax.NamedSharding(mesh, spec))
-
-    def _free(self, mesh: Any, axes: tuple[str, ...]) -> Any:
-        """The spec of an array's other axes, which other Auto mesh axes may be splitting."""
-        return _ANY if set(mesh.auto_axes) - set(axes) else None
+        # Other Auto mesh axes may be splitting the array's other axes.
+        others = jax.P.UNCONSTRAINED if set(mesh.auto_axes) - set(axes) else None
+        spec = [axes if n == axis else others for n in range(x.ndim)]
+        return _constrained(padded(x, shape), jax.NamedSharding(mesh, jax.P(*spec)))
 
     def _mesh(self, x: Array, axes: tuple[str, ...]) -> Any:
-        leaves = (leaf for leaf in (x, *self._root.layout.leaves) if isinstance(leaf, Array))
-        meshes = (jax.typeof(leaf).sharding.mesh for leaf in leaves)
-        mesh = next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+        mesh = mesh_of(x)
+        mesh = mesh_of(self._root.layout.leaves) if mesh.empty else mesh
         if set(axes) & set(mesh.manual_axes):
             raise self._root.error(
                 "shard_state works under jit, and not inside shard_map or pmap, where each device "
@@ -114,10 +114,6 @@ class Placement:
                 f"but theirs has {list(mesh.axis_names)}. Place them with jax.device_put."
             )
         return mesh
-
-
-def _one_axis(x: Array, axis: int | None, entry: Any, others: Any) -> list[Any]:
-    return [entry if n == axis else others for n in range(x.ndim)]
 
 
 def _split_axis(x: Array, parts: int) -> tuple[int | None, tuple[int, ...]]:

@@ -6,7 +6,7 @@ code, so such a block takes the 16th power of an unsigned code, and says so by a
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -70,8 +70,9 @@ def _block_shape(x: Array) -> list[int]:
 def decoded(stored: Quantized) -> Array:
     """The values that codes and scales stand for."""
     codes, scales = _aligned(jnp.asarray(stored[CODES]), jnp.asarray(stored[SCALES]))
-    top, scale = np.iinfo(codes.dtype).max, _spread(scales, codes)
-    signed, steep = codes.astype(scales.dtype), scale < 0
+    top, signed = np.iinfo(codes.dtype).max, codes.astype(scales.dtype)
+    scale = _spread(scales, signed)
+    steep = scale < 0
     share = jnp.where(steep, (signed + (top + 1)) * (1 / (2 * top + 1)), signed * (1 / top))
     size = _power(share, steep) * abs(scale)
     return sharded_like(jnp.where(share < 0, -size, size), stored[CODES])
@@ -85,8 +86,42 @@ def _fourth_root(x: Array) -> Array:
     return jnp.sqrt(jnp.sqrt(x))
 
 
+def scales_for(
+    x: Array, like: Quantized, keep_nonzero: Any, are_kept: bool = False
+) -> tuple[Array, Quantized]:
+    """The scale of each block of x. With `are_kept`, those of `like` stay while they can.
+
+    It also returns `like`, with scales that the same pass has read. The new ones can then overwrite
+    the old, and whatever is decoded from it is computed afresh, and not kept in 32 bits.
+    """
+    x, old = _ready(x, like)
+    blocks, within = _in_blocks(x, old.shape), tuple(range(1, 2 * x.ndim, 2))
+    largest, smallest, read = fused_reduce(
+        (abs(blocks), 0, lax.max),
+        (jnp.where(blocks == 0, jnp.inf, blocks), np.inf, lax.min),
+        (jnp.expand_dims(old, within) + 0 * blocks, -np.inf, lax.max),
+        axes=within,
+    )
+    if are_kept:
+        stays = (largest <= abs(old)) & (16 * largest > abs(old))
+        largest = jnp.where(stays, abs(old), 2 * largest)
+    fine = (_FINE_CODE / np.iinfo(like[CODES].dtype).max) ** 4 * largest
+    scales = jnp.where(keep_nonzero & (smallest > 0) & (smallest < fine), -largest, largest)
+    return scales + 0 * read, _in_mapping_of(like, like[CODES], sharded_like(read, like[SCALES]))
+
+
+def _ready(x: Array, like: Quantized) -> tuple[Array, Array]:
+    x = refuse_derivatives(cast(x, like[SCALES].dtype), _NO_DERIVATIVE)
+    return _aligned(sharded_like(x, like[CODES]), like[SCALES])
+
+
 def encoded(
-    x: Array, like: Quantized, step: Any = None, keep_nonzero: Any = False, changed: Any = None
+    x: Array,
+    like: Quantized,
+    step: Any = None,
+    keep_nonzero: Any = False,
+    changed: Any = None,
+    scales: Any = None,
 ) -> Quantized:
     """x in the form of `like`.
 
@@ -94,17 +129,11 @@ def encoded(
     that a slow average does not stall. `keep_nonzero` suits a value that will be a divisor.
     If only some elements have `changed`, a scale stays while it can, or the others would drift.
     """
-    x = refuse_derivatives(cast(x, like[SCALES].dtype), _NO_DERIVATIVE)
-    x, scales = _aligned(sharded_like(x, like[CODES]), like[SCALES])
-    top = np.iinfo(like[CODES].dtype).max
-    largest, smallest = _extremes(x, scales.shape)
-    old, threshold = scales, 0.5 if step is None else _dither(x, step)
-    if changed is not None:
-        stays = (largest <= abs(old)) & (16 * largest > abs(old))
-        largest = jnp.where(stays, abs(old), 2 * largest)
-        threshold = jnp.where(changed, threshold, 0.5)
-    has_outlier = keep_nonzero & (smallest > 0) & (smallest < (_FINE_CODE / top) ** 4 * largest)
-    scales = jnp.where(has_outlier, -largest, largest)
+    if scales is None:
+        scales, _ = scales_for(x, like, keep_nonzero, changed is not None)
+    x, top = _ready(x, like)[0], np.iinfo(like[CODES].dtype).max
+    threshold = 0.5 if step is None else _dither(x, step)
+    threshold = threshold if changed is None else jnp.where(changed, threshold, 0.5)
     inverse = _spread(safe_divide(1, scales), x)
     ratio, steep = abs(x) * abs(inverse), keep_nonzero is not False and inverse < 0
 
@@ -151,19 +180,10 @@ def _in_blocks(x: Array, counts: tuple[int, ...]) -> Array:
 
 
 def _spread(scales: Array, x: Array) -> Array:
-    blocks = jnp.zeros_like(_in_blocks(x, scales.shape), scales.dtype)
+    """Each element's scale. A term in x keeps XLA from giving work on it a kernel of its own."""
+    blocks = jnp.zeros_like(_in_blocks(x, scales.shape))
     each = jnp.expand_dims(scales, range(1, blocks.ndim, 2)) + blocks
-    return _reshaped(each, x.shape, explicit_spec(x))
-
-
-def _extremes(x: Array, counts: tuple[int, ...]) -> Sequence[Array]:
-    """Each block's largest size, and its least element that is not 0."""
-    blocks = _in_blocks(x, counts)
-    nonzero, within = jnp.where(blocks == 0, jnp.inf, blocks), range(1, blocks.ndim, 2)
-    most, least = fused_reduce(
-        (blocks, 0, jnp.maximum), (nonzero, np.inf, jnp.minimum), axes=within
-    )
-    return jnp.maximum(most, -least), least
+    return _reshaped(each, x.shape, explicit_spec(x)) + 0 * x
 
 
 def _dither(x: Array, step: Array) -> Array:

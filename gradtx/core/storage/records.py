@@ -9,6 +9,7 @@ from jax import Array
 
 from gradtx.backend.shards import explicit_spec, resharded
 from gradtx.core.storage import quantized
+from gradtx.core.storage.offload import is_on_host, to_device
 from gradtx.core.storage.quantized import is_quantized
 from gradtx.core.trees.layout import PADDED, is_one_array
 from gradtx.numerics import cast
@@ -45,13 +46,15 @@ def _gathered_along(x: Array, shape: tuple[int, ...]) -> Array:
 
 
 def plain(tree: PyTree) -> PyTree:
-    """The tree with an array in the place of each record."""
-    return jax.tree.map(lambda x: _read(x) if is_one_array(x) else x, tree, is_leaf=is_one_array)
+    """The tree with an array on the device in the place of each record."""
+    return jax.tree.map(
+        lambda x: _read(x) if is_one_array(x) or is_on_host(x) else x, tree, is_leaf=is_one_array
+    )
 
 
 @jax.jit
 def _read(record: Any) -> Array:
-    record = unpadded(record)
+    record = unpadded(to_device(record))
     return quantized.decoded(record) if is_quantized(record) else record
 
 

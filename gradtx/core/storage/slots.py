@@ -6,7 +6,7 @@ neither: it gets an array in the shape of its gradient.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from gradtx.backend.cpu import after
+from gradtx.backend.shards import explicit_spec
 from gradtx.core.context import Context
 from gradtx.core.storage import quantized
 from gradtx.core.trees.layout import CODES
@@ -39,6 +40,8 @@ class Slot:
     dtype: DTypeLike | None = None
     like: Callable[[Array], Array | None] | None = None
     exact: bool = False
+
+    is_stack: ClassVar[bool] = False
 
     @property
     def is_exact(self) -> bool:
@@ -70,7 +73,9 @@ class Slot:
             leaf = ctx.plan.layout.describe(i)
             raise ctx.plan.error(f"the state of {leaf} is complex, but that leaf is real.")
         if rows is None:
-            return sharded_like(stored, wanted) if self.like else stored
+            # A stack is moved with those of other leaves.
+            stays = not self.like or (self.is_stack and not any(explicit_spec(wanted)))
+            return stored if stays else sharded_like(stored, wanted)
         return quantized.take_rows(stored, rows) if held else rows.take(stored)
 
     def write(self, stored: Any, new: Any, step: Array, i: int, ctx: Context) -> Any:

@@ -1,0 +1,35 @@
+"""Hints for XLA's GPU compiler. They change no result, and lower to nothing elsewhere."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gradtx.backend.lowering import identity
+
+# A kernel for this many elements takes about as long as its launch.
+_SMALL_LEAF = 2**14
+
+
+def _with_a_shared_operand(x: Array) -> Array:
+    return jnp.where(lax.optimization_barrier(np.zeros(2, bool))[0], 0, x)
+
+
+_batched = identity("batched", gpu=_with_a_shared_operand)
+_separate = identity("separate", gpu=lax.optimization_barrier)
+
+
+def _is_small(x: Array) -> bool:
+    return isinstance(x.size, int) and x.size <= _SMALL_LEAF
+
+
+def batched_if_small(x: Array) -> Array:
+    """x, computed in one kernel with other small arrays of its shape.
+
+    XLA merges kernels that read a common array, though not a common scalar.
+    """
+    return _batched.bind(x) if _is_small(x) else x
+
+
+def stored_if_small(x: Array) -> Array:
+    """x, whose maker stays out of a merged kernel, which would keep all its inputs alive."""
+    return _separate.bind(x) if _is_small(x) else x

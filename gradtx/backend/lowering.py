@@ -1,0 +1,25 @@
+"""Operations that return their input, and lower to a hint for one platform's compiler."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+Lowering = Callable[[Array], Array]
+
+
+def identity(name: str, default: Lowering = lambda x: x, **platforms: Lowering) -> Primitive:
+    # `lax.platform_dependent` would do, but takes JAX 0.10 two conditionals for each array.
+    primitive = Primitive(name)
+    primitive.def_impl(jnp.asarray)
+    primitive.def_abstract_eval(lambda x: x)
+    batching.defvectorized(primitive)
+    mlir.register_lowering(primitive, mlir.lower_fun(default, False))
+    for platform, lowering in platforms.items():
+        mlir.register_lowering(primitive, mlir.lower_fun(lowering, False), platform=platform)
+    # A differentiated step keeps its intermediates anyway, and gains from sharing them.
+    ad.primitive_jvps[primitive] = lambda primals, tangents: (primals[0], tangents[0])
+    ad.primitive_transposes[primitive] = lambda cotangent, _: [cotangent]
+    return primitive

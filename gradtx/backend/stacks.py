@@ -1,0 +1,89 @@
+"""Working on a stack of matrices with each matrix on one device."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradtx.backend.cpu import after
+from gradtx.backend.shards import explicit_spec, mesh_of
+
+Stacks = dict[str, Array]
+_ANY = jax.P.UNCONSTRAINED
+
+
+def with_auto_axes(function: Callable[[Any], Any], tree: Any, like: Any) -> Any:
+    """`function(tree)`, with XLA choosing exchanges on Explicit axes too, and sharded `like`."""
+    if not (mesh := mesh_of(tree)).explicit_axes:
+        return function(tree)
+    specs = jax.tree.map(lambda x: jax.P(*explicit_spec(x)), like)
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes)
+        return automatic(tree, out_sharding=specs)
+
+
+@jax.jit
+def in_turn(stored: Any, earlier: list[Array]) -> Any:
+    """Arrays that are in memory, whose readers wait for the `earlier` stacks."""
+    # The barrier orders an accelerator's work. XLA for CPUs drops it too soon.
+    stored, _ = lax.optimization_barrier((stored, earlier))
+    corners = [x[0, 0, 0] for x in earlier]
+    return jax.tree.map(lambda x: after(x, *corners), stored)
+
+
+def fewest_axes(count: int, mesh: Any, axes: Sequence[str]) -> tuple[str, ...]:
+    """The mesh axes that leave a device the fewest matrices, with the least padding."""
+
+    def cost(names: tuple[str, ...]) -> tuple[int, int]:
+        devices = math.prod(mesh.shape[name] for name in names)
+        return math.ceil(count / devices), devices
+
+    subsets = (itertools.combinations(axes, n) for n in range(len(axes) + 1))
+    return min(itertools.chain.from_iterable(subsets), key=cost)
+
+
+def map_over_devices(
+    function: Callable[[Any, Stacks], Stacks],
+    common: Any,
+    pieces: Sequence[Stacks],
+    axes: tuple[str, ...],
+) -> Stacks:
+    """`function(common, stacks)` on the pieces end to end, split between devices along `axes`."""
+    if not axes:
+        return function(common, {k: jnp.concatenate([x[k] for x in pieces]) for k in pieces[0]})
+    mesh, count = mesh_of(pieces), sum(len(next(iter(x.values()))) for x in pieces)
+    devices = math.prod(mesh.shape[name] for name in axes)
+    padding = -count % devices
+
+    def route(stack: Array) -> list[Any]:
+        """The specs between that of the leaves and that of the devices.
+
+        The first lets one exchange serve the whole stack. XLA moves one mesh axis at a time.
+        """
+        # Replicas would else each get a copy of all the padding.
+        rows = axes if padding > count and stack.shape[1] % devices == 0 else _ANY
+        first = [jax.P(None, rows, _ANY)] if len(pieces) > 1 or padding else []
+        return [*first, *(jax.P(axes[:n], _ANY, _ANY) for n in range(1, len(axes)))]
+
+    def moved(stack: Array, specs: list[Any]) -> Array:
+        for spec in specs:
+            stack = lax.with_sharding_constraint(stack, jax.NamedSharding(mesh, spec))
+        return stack
+
+    def sent(xs: list[Array]) -> Array:
+        stack = jnp.concatenate([*xs, jnp.zeros_like(xs[0], shape=(padding, *xs[0].shape[1:]))])
+        return moved(stack, route(stack))
+
+    mapped = jax.shard_map(
+        function,
+        mesh=mesh,
+        axis_names=set(mesh.auto_axes),
+        in_specs=(jax.P(), jax.P(axes)),
+        out_specs=jax.P(axes),
+    )
+    results = mapped(common, {k: sent([x[k] for x in pieces]) for k in pieces[0]})
+    return {k: moved(x, route(x)[::-1])[:count] for k, x in results.items()}

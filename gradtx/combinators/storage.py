@@ -1,0 +1,65 @@
+"""How and where the state is stored."""
+
+import numbers
+from typing import Any
+
+from gradtx.core.context import Context
+from gradtx.core.module.base import static
+from gradtx.core.transformation import Wrapper
+
+
+def _as_bits(bits: Any) -> int:
+    if not isinstance(bits, numbers.Integral) or bits not in (8, 16):
+        raise ValueError(f"must be 8 or 16, got {bits!r}.")
+    return int(bits)
+
+
+class quantize_state(Wrapper):
+    """Stores `inner`'s moments in 8 or 16 bits an element, with a scale for each block.
+
+    Arithmetic stays in float32, and rounding is dithered, so slow averages keep moving.
+    Leaves of under 4,096 elements stay whole, as do complex ones, copies of the params, totals of
+    gradients and the statistics of matrices. It cannot be differentiated through.
+
+    >>> state = gradtx.quantize_state(gradtx.adam(1e-3), bits=8).init(jnp.zeros((256, 256)))
+    >>> round(sum(x.nbytes for x in jax.tree.leaves(state)) / 256**2, 3)
+    2.125
+    """
+
+    bits: int = static(8, convert=_as_bits)
+
+    def inner_context(self, ctx: Context, inner: Context) -> Context:
+        return inner.replace(bits=self.bits)
+
+
+class stochastic_rounding(Wrapper):
+    """Trains 16-bit params with no master weights, and keeps their moments in bfloat16.
+
+    Arithmetic stays in float32. Each new value is rounded up or down at random, so that it is
+    right on average and small steps add up (Gupta et al., 2015). The random bits follow from the
+    step count, so a run repeats and resumes exactly. Leaves of 32 bits or more are not affected.
+
+    >>> params = jnp.ones(1000, jnp.bfloat16)
+    >>> tx = gradtx.stochastic_rounding(gradtx.adam(1e-3))
+    >>> params, state = gradtx.apply_gradients(tx, params, tx.init(params), params)
+    >>> state.mu.dtype.name, round(float(params.astype(float).mean()), 3)
+    ('bfloat16', 0.999)
+    """
+
+    rounds_stochastically = True
+
+    def inner_context(self, ctx: Context, inner: Context) -> Context:
+        return inner.replace(rounding_count=ctx.count)
+
+
+class offload_state(Wrapper):
+    """Keeps `inner`'s state in the host's memory, the master weights of 16-bit params included.
+
+    Each call of `update` brings it to the device and back, a few leaves at a time.
+
+    >>> state = gradtx.offload_state(gradtx.adam(1e-3)).init(jnp.zeros(4))
+    >>> state["scale_by_adam"]["mu"].sharding.memory_kind
+    'pinned_host'
+    """
+
+    offloads = True
