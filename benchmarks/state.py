@@ -1,4 +1,4 @@
-"""Sparse steps, and states that are quantized or split between devices."""
+"""Sparse steps, and states that are quantized, rounded or split between devices."""
 
 from pydoc_data.topics import topics
 
@@ -16,6 +16,14 @@ from benchmarks.trees import TREES, describe, random_tree, transformer
 
 TABLE, TOUCHED = (1_000_000, 64), 256
 STEPS, SEEDS = 600, 3
+# A wrapper for the optimizer, and the params' type.
+FORMS = {
+    "float32": (lambda tx: tx, np.float32),
+    "16-bit state": (lambda tx: gradtx.quantize_state(tx, 16), np.float32),
+    "8-bit state": (gradtx.quantize_state, np.float32),
+    "bfloat16, master weights": (lambda tx: tx, jnp.bfloat16),
+    "bfloat16, stochastic rounding": (gradtx.stochastic_rounding, jnp.bfloat16),
+}
 
 
 def _size(tree):
@@ -53,19 +61,20 @@ def _torch_sparse_adam(sparse):
     return torch.optim.SparseAdam([table], RATE).step
 
 
-def _forms(tx):
-    return {"float32": tx} | {f"{bits} bits": gradtx.quantize_state(tx, bits) for bits in (16, 8)}
-
-
 def run_storage(tree, rounds):
     mesh = jax.make_mesh((jax.device_count(),), ("x",), (jax.sharding.AxisType.Auto,))
-    everywhere = jax.NamedSharding(mesh, jax.P())
-    cases = {name: (tx, None) for name, tx in _forms(adamw(gradtx)).items()}
-    cases[f"on each of {mesh.size} devices"] = adamw(gradtx), everywhere
-    cases[f"split between {mesh.size} devices"] = gradtx.shard_state(adamw(gradtx), "x"), everywhere
+    everywhere, tx = jax.NamedSharding(mesh, jax.P()), adamw(gradtx)
+    cases = {name: (wrap(tx), dtype, None) for name, (wrap, dtype) in FORMS.items()}
+    if mesh.size > 1:
+        cases[f"on each of {mesh.size} devices"] = tx, np.float32, everywhere
+        cases[f"split between {mesh.size} devices"] = (
+            gradtx.shard_state(tx, "x"),
+            np.float32,
+            everywhere,
+        )
     runs = {}
-    for name, (tx, place) in cases.items():
-        params, grads = (jax.device_put(random_tree(TREES[tree], seed), place) for seed in (0, 1))
+    for name, (tx, dtype, place) in cases.items():
+        params, grads = (jax.device_put(random_tree(TREES[tree], n, dtype), place) for n in (0, 1))
         runs[name] = donating(step_function(gradtx, tx), params, tx.init(params), grads)
     ms, whole = race(runs, rounds, 2), _size(runs["float32"].state)
     table = Table(f"AdamW's state: {describe(tree)}", "State", "ms", "on a device", "temporaries")
@@ -75,28 +84,33 @@ def run_storage(tree, rounds):
         table.row(name, f"{ms[name]:.1f}", f"{held / whole:.1%}", f"{temporaries / whole:.1%}")
 
 
-def run_quantized_training(rounds):
-    """A character model of the reference that ships with Python, from several starts."""
+def held_out_loss(wrap, dtype, seed):
+    """That of a character model of the reference that ships with Python, after `wrap(adam)`."""
     text = np.frombuffer("".join(topics.values()).encode("ascii", "ignore"), np.uint8)
-    shapes = transformer(width=64, layers=2, vocabulary=128)
+    split = len(text) * 9 // 10
 
     def windows(seed, first, last, count):
         starts = np.random.default_rng(seed).integers(first, last - 32, size=(*count, 1))
         return text[starts + np.arange(32)].astype(np.int32)
 
-    split = len(text) * 9 // 10
-    held_out = windows(0, split, len(text), (256,))
+    tx = gradtx.chain(wrap(gradtx.adam(gradtx.warmup_cosine_decay_schedule(0, 5e-3, 30, STEPS))))
+    start = random_tree(transformer(width=64, layers=2, vocabulary=128), seed, dtype)
+    batches, held_out = windows(seed, 0, split, (STEPS, 16)), windows(0, split, len(text), (256,))
+    return float(_final_loss(tx, start, batches, held_out))
 
-    @jax.jit
-    def final_loss(tx, params, batches):
-        return language_loss(
-            gradtx.meta.unroll(language_loss, tx, params, batches).params, held_out
-        )
 
+@jax.jit
+def _final_loss(tx, params, batches, held_out):
+    def loss(params, tokens):
+        # The model computes in float32, so that only the storage differs.
+        return language_loss(gradtx.tree.cast(params, np.float32), tokens)
+
+    return loss(gradtx.meta.unroll(loss, tx, params, batches).params, held_out)
+
+
+def run_quantized_training(rounds):
     table = Table(
-        f"Held-out loss after {STEPS} steps", "State", *(f"seed {n}" for n in range(SEEDS))
+        f"Held-out loss after {STEPS} steps", "Storage", *(f"seed {n}" for n in range(SEEDS))
     )
-    schedule = gradtx.warmup_cosine_decay_schedule(0, 5e-3, 30, STEPS)
-    for name, tx in _forms(gradtx.adam(schedule)).items():
-        starts = ((random_tree(shapes, n), windows(n, 0, split, (STEPS, 16))) for n in range(SEEDS))
-        table.row(name, *(f"{final_loss(tx, *start):.3f}" for start in starts))
+    for name, (wrap, dtype) in FORMS.items():
+        table.row(name, *(f"{held_out_loss(wrap, dtype, seed):.3f}" for seed in range(SEEDS)))

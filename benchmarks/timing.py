@@ -15,8 +15,11 @@ class Run:
     def __init__(self, step, params, state, batch):
         self.step, self.params, self.state, self.batch = step, params, state, batch
 
-    def __call__(self):
+    def start(self):
         self.params, self.state = self.step(self.params, self.state, self.batch)
+
+    def __call__(self):
+        self.start()
         jax.block_until_ready((self.params, self.state))
 
 

@@ -11,7 +11,7 @@ INSTALLED = importlib.util.find_spec("torch") is not None
 
 
 def has(recipe):
-    return INSTALLED and any(name in recipe for name in ("AdamW", "RMSprop", "Adadelta"))
+    return INSTALLED and any(name in recipe for name in ("AdamW", "RMSprop", "Adadelta", "Muon"))
 
 
 class TorchRun:
@@ -33,6 +33,8 @@ class TorchRun:
             self.optimizer = torch.optim.RMSprop(self.tensors, RATE, **options)
         elif recipe == "Adadelta":
             self.optimizer = torch.optim.Adadelta(self.tensors, 1.0, foreach=True)
+        elif "Muon" in recipe:
+            self.optimizer = torch.optim.Muon(self.tensors, RATE, weight_decay=0)
         else:
             self.optimizer = torch.optim.AdamW(self.tensors, RATE, weight_decay=0.1, fused=True)
 
@@ -45,11 +47,14 @@ class TorchRun:
     def params(self):
         return [tensor.cpu().numpy() for tensor in self.tensors]
 
-    def __call__(self):
+    def start(self):
         if self._is_due():
             if "clip" in self.recipe:
                 self.torch.nn.utils.clip_grad_norm_(self.tensors, 1.0, foreach=True)
             self.optimizer.step()
+
+    def __call__(self):
+        self.start()
         if self.on_gpu:
             self.torch.cuda.synchronize()
 

@@ -42,18 +42,34 @@ def gpt2():
     return transformer(768, 12, 50_257) | {"positions": (1024, 768), "norm": norm}
 
 
+def decoder(width=1024, layers=8, vocabulary=8192):
+    """With no biases, as today's language models have."""
+    block = _matrices(width) | {"norm1": (width,), "norm2": (width,)}
+    return {"embedding": (vocabulary, width), "blocks": [block] * layers, "norm": (width,)}
+
+
+def _matrices(width=1024):
+    block = transformer(width)["blocks"][0]
+    return {name: {"kernel": layer["kernel"]} for name, layer in block.items() if "kernel" in layer}
+
+
+def stacked(block, layers):
+    """The layers of a scanned model."""
+    return jax.tree.map(lambda shape: (layers, *shape), block, is_leaf=_is_shape)
+
+
+def _is_shape(node):
+    return isinstance(node, tuple)
+
+
 TREES = {
     "transformer": transformer(),
-    "matrices": {
-        "blocks": [
-            {
-                name: {"kernel": layer["kernel"]}
-                for name, layer in block.items()
-                if "kernel" in layer
-            }
-            for block in transformer()["blocks"]
-        ]
-    },
+    "matrices": {"blocks": [_matrices(512)] * 6},
+    "decoder": decoder(),
+    "decoder-matrices": [_matrices()] * 8,
+    "six-layers": [_matrices()] * 6,
+    "scanned-matrices": stacked(_matrices(), 8),
+    "scanned": {"embedding": (8192, 1024), "blocks": stacked(transformer(1024)["blocks"][0], 8)},
     "resnet50": resnet50(),
     "small-leaves": transformer(width=16, layers=40, vocabulary=256),
     "tiny": [{"kernel": (14, 14), "bias": (14,)}] * 5,
@@ -61,10 +77,6 @@ TREES = {
     "gpt2": gpt2(),
     "large": transformer(1280, 10, 42_000),
 }
-
-
-def _is_shape(node):
-    return isinstance(node, tuple)
 
 
 @functools.cache

@@ -155,11 +155,15 @@ def _readers(jaxpr: Any, sources: Iterable[Var]) -> set[Var]:
 def in_a_branch(step: Callable[[], tuple[Any, ...]], true: Array, slots: Arrays) -> Any:
     """`step()`, whose first result is the new `slots`, computed just once on a CPU."""
 
-    def branch() -> Any:
-        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step)[1:])
-        return lax.cond(true, step, lambda: (slots, *blank))
+    def skipped() -> Any:
+        return slots, *jax.tree.map(jnp.zeros_like, jax.eval_shape(step)[1:])
 
-    return lax.platform_dependent(cpu=branch, default=step)
+    return needless_unless(true, step, skipped)
+
+
+def needless_unless(flag: Array, compute: Callable[[], Any], skipped: Callable[[], Any]) -> Any:
+    """`compute()`, which gives `skipped()` if the flag is false. A CPU runs a branch in place."""
+    return lax.platform_dependent(cpu=lambda: lax.cond(flag, compute, skipped), default=compute)
 
 
 # Reductions that store nothing of an array's size

@@ -16,13 +16,25 @@ Stacks = dict[str, Array]
 _ANY = jax.P.UNCONSTRAINED
 
 
+def free_explicit_axes(mesh: Any) -> tuple[str, ...]:
+    """The Explicit axes that no enclosing `vmap` is split along. Only `shard_map` tells them."""
+    taken: list[str] = []
+
+    def look() -> None:
+        taken.extend(jax.sharding.get_abstract_mesh().manual_axes)
+
+    if mesh.explicit_axes:
+        jax.eval_shape(jax.shard_map(look, mesh=mesh, in_specs=(), out_specs=None))
+    return tuple(name for name in mesh.explicit_axes if name in taken)
+
+
 def with_auto_axes(function: Callable[[Any], Any], tree: Any, like: Any) -> Any:
     """`function(tree)`, with XLA choosing exchanges on Explicit axes too, and sharded `like`."""
-    if not (mesh := mesh_of(tree)).explicit_axes:
+    if not (axes := free_explicit_axes(mesh := mesh_of(tree))):
         return function(tree)
     specs = jax.tree.map(lambda x: jax.P(*explicit_spec(x)), like)
     with jax.sharding.use_abstract_mesh(mesh):
-        automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes)
+        automatic = jax.sharding.auto_axes(function, axes=axes)
         return automatic(tree, out_sharding=specs)
 
 

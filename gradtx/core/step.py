@@ -4,7 +4,7 @@ from typing import Any
 
 from gradtx.core.apply import apply_updates, with_leaves
 from gradtx.core.paired import is_pair
-from gradtx.core.state import as_state
+from gradtx.core.state import State, as_state
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.tree import PyTree
 
@@ -34,6 +34,8 @@ def apply_gradients(
         raise TypeError(f"apply_gradients: the first argument {error}") from None
     if params is None:
         raise TypeError("apply_gradients: params is None, so there is nothing to update.")
+    if isinstance(params, State):
+        raise TypeError("The order of the arguments is apply_gradients(tx, grads, state, params).")
     update = tx.update if hasattr(tx, "update") else tx[1]
     is_ours = getattr(update, "__func__", None) is GradientTransformation.update
     if is_ours and own is update.__self__ and not is_pair(own, params):

@@ -1,6 +1,6 @@
 """Arithmetic on one array that stays finite, and keeps its derivatives, at the edges."""
 
-from gradtx.backend.cpu import after, reread
+from gradtx.backend.cpu import after, needless_unless, reread
 from gradtx.backend.shards import gathered, shard_count, sharded_like
 from gradtx.numerics.derivatives import computed_if, refuse_derivatives, straight_through
 from gradtx.numerics.elementwise import (
@@ -43,6 +43,7 @@ __all__ = [
     "increment",
     "is_narrow",
     "limit",
+    "needless_unless",
     "norm",
     "normalize",
     "real_dtype",

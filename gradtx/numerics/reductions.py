@@ -46,6 +46,18 @@ def count_not_finite(x: Array) -> Array:
     return nans + infinities
 
 
+def has_nan(x: Array) -> Array:
+    """Whether any element is NaN."""
+
+    def by_squares() -> Array:
+        # This spans shards, and on a CPU stores no flag for each element.
+        return jnp.isnan(sum_of_squares(x))
+
+    if any(spanned_axes([x])):
+        return by_squares()
+    return lax.platform_dependent(cpu=by_squares, default=lambda: jnp.isnan(x).any())
+
+
 def norm(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
     """√Σ|x|², whose derivatives are 0 at 0."""
     return safe_sqrt(sum_of_squares(x, axis, keepdims))

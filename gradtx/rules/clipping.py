@@ -12,15 +12,8 @@ from gradtx.core.module.fields import hyper
 from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
-from gradtx.numerics import (
-    limit,
-    norm,
-    root_mean_square,
-    safe_divide,
-    shard_count,
-    shrinkage,
-    sum_of_squares,
-)
+from gradtx.numerics import limit, norm, root_mean_square, safe_divide, shard_count, shrinkage
+from gradtx.numerics.reductions import has_nan
 from gradtx.tree import ScaledNorm, scaled_norm
 
 
@@ -138,7 +131,7 @@ class zero_nans(Rule):
         return {"found_nan": Slot(False, dtype=bool, like=jnp.sum)}
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        return {"found_nan": jnp.isnan(sum_of_squares(g))}
+        return {"found_nan": has_nan(g)}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return jnp.where(jnp.isnan(g), 0, g)

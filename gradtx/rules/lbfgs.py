@@ -13,7 +13,7 @@ from gradtx.core.module.base import static
 from gradtx.core.module.fields import integer
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
-from gradtx.numerics import contract, safe_divide, safe_sqrt
+from gradtx.numerics import contract, needless_unless, safe_divide, safe_sqrt
 from gradtx.tree import vdot
 
 
@@ -54,11 +54,14 @@ class scale_by_lbfgs(Rule):
             put = functools.partial(
                 lax.dynamic_update_index_in_dim, index=self.newest(leaf), axis=0
             )
-            s, y = leaf.param - leaf.params, g - leaf.updates
+            changes = leaf.param - leaf.params, g - leaf.updates
+            s, y = (jnp.where(leaf.seen, change, 0) for change in changes)
             return put(leaf.s, s), put(leaf.y, y), vdot(s, y), vdot(y, y)
 
         nothing = jnp.zeros_like(vdot(g, g))
-        s, y, sy, yy = lax.cond(leaf.seen, remember, lambda: (leaf.s, leaf.y, nothing, nothing))
+        s, y, sy, yy = needless_unless(
+            leaf.seen, remember, lambda: (leaf.s, leaf.y, nothing, nothing)
+        )
         latest = {"params": leaf.param, "updates": g, "seen": leaf.step > 0}
         return latest | {"s": s, "y": y, "last_sy": sy, "last_yy": yy}
 

@@ -16,7 +16,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.backend.shards import mesh_of
-from gradtx.backend.stacks import Stacks, fewest_axes, in_turn, map_over_devices, with_auto_axes
+from gradtx.backend.stacks import (
+    Stacks,
+    fewest_axes,
+    free_explicit_axes,
+    in_turn,
+    map_over_devices,
+    with_auto_axes,
+)
 from gradtx.core.context import Context
 from gradtx.core.leaf import Leaf, opened
 from gradtx.core.module.hyper import hyper_fields
@@ -120,23 +127,22 @@ class _Batch(NamedTuple):
 
 
 def _batches(operands: list[_Operand], ctx: Context) -> list[_Batch]:
-    is_asked = any(plan.tx.state_axes for plan in ctx.plan.ancestors())
+    mesh, is_asked = mesh_of(operands), any(plan.tx.state_axes for plan in ctx.plan.ancestors())
+    all_axes = (*free_explicit_axes(mesh), *(mesh.auto_axes if is_asked else ()))
     total = sum(x.g.size for x in operands)
     groups: dict[Any, list[list[Any]]] = {}
     counts = {}
     for key, (rule, step, g, *_) in enumerate(operands):
-        mesh = mesh_of(operands[key])
         hypers = jax.tree.leaves(hyper_fields(rule))
         counts[key], *sides = _split.eval_shape(rule, g).shape
-        axes = (*mesh.explicit_axes, *(mesh.auto_axes if is_asked else ()))
         # An array of hyperparameters has to meet the whole of its leaf.
-        axes = () if any(map(jnp.ndim, hypers)) else axes
+        axes = () if any(map(jnp.ndim, hypers)) else all_axes
         devices = math.prod(mesh.shape[name] for name in axes)
         # Layers may be split between the devices already, and joining two leaves would move them.
         layers = rule.weight_dimension_numbers.sizes(g.shape)[0]
         is_alone = any(map(jnp.ndim, hypers)) or (layers > 1 and layers % devices == 0)
         kind = is_alone and key, *sides, g.dtype, id(step), *map(id, hypers)
-        batches = groups.setdefault((mesh, axes, kind), [[]])
+        batches = groups.setdefault((axes, kind), [[]])
         count = sum(counts[member] for member in batches[-1])
         limit = min(_LARGEST_BATCH * devices, _LARGEST_SHARE * total)
         if count and count % devices == 0 and count * math.prod(sides) >= limit:
@@ -144,7 +150,7 @@ def _batches(operands: list[_Operand], ctx: Context) -> list[_Batch]:
         batches[-1].append(key)
     return [
         _Batch(members, fewest_axes(sum(map(counts.__getitem__, members)), mesh, axes))
-        for (mesh, axes, _), batches in groups.items()
+        for (axes, _), batches in groups.items()
         for members in batches
     ]
 

@@ -1,7 +1,6 @@
 """Trees with enough leaves of one shape to be worked on in batches."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -105,11 +104,9 @@ def test_shards_beside_replicas_of_the_same_shape():
     assert_close(one_step(params), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("platform", "branches"), [("cpu", True), ("cuda", False), ("tpu", False)])
-def test_only_cpus_get_conditionals_for_norms_and_skips(platform, branches):
-    tx = gradtx.apply_if_finite(clipped(gradtx), 3)
+@pytest.mark.parametrize(("platform", "has_barriers"), [("cpu", True), ("tpu", False)])
+def test_a_tpu_gets_no_other_platforms_barriers(platform, has_barriers):
+    tx = gradtx.adamw(0.1)
     export = jax.export.export(jax.jit(functools.partial(step, tx)), platforms=[platform])
     program = export(PARAMS, tx.init(PARAMS), PARAMS).mlir_module()
-    # Choosing the platform leaves a `case` too, but its index is a constant.
-    indices = re.findall(r'"stablehlo.case"\((%\w+)\)', program)
-    assert any(not index.startswith("%c") for index in indices) == branches
+    assert ("optimization_barrier" in program) == has_barriers

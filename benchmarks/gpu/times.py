@@ -1,0 +1,98 @@
+"""Times of the same steps on the GPU that JAX finds, beside optax and torch."""
+
+import concurrent.futures
+import functools
+import statistics
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import gradtx
+from benchmarks import torch_peer
+from benchmarks.gpu import cases
+from benchmarks.recipes import RECIPES
+from benchmarks.timing import Run, Table, check_agreement, race
+from benchmarks.trees import TREES, describe, random_tree
+
+SUITES = {"recipes": cases.RECIPE_CASES | cases.STORAGE_CASES, "matrices": cases.MATRIX_CASES}
+# Whole windows of accumulation, and whole periods of a preconditioner.
+STEPS = 40
+
+
+def _looped(step):
+    """Steps inside one program, where the host's work on each call does not count."""
+
+    def body(n, carry):
+        params, state, grads = carry
+        # Else the gradients' norm would be taken once, before the loop.
+        grads, _ = jax.lax.optimization_barrier((grads, n))
+        return *step(params, state, grads), grads
+
+    return lambda *carry: jax.lax.fori_loop(0, STEPS, body, carry)[:2]
+
+
+def _queued(run):
+    for _ in range(STEPS - 1):
+        run.start()
+    run()
+
+
+def _programs(name, case, params, pool):
+    """Each program as it compiles, by its library and whether it loops."""
+    programs = {}
+    for lib in (lib for lib in (gradtx, optax) if case.of(lib) is not None):
+        step, init = case.step(lib, case.of(lib)), jax.jit(case.of(lib).init).lower(params)
+        programs[lib.__name__, "init"] = pool.submit(init.compile)
+        # An offloaded state is bound by its transfers, in a loop too.
+        for how in ("calls",) if "offloaded" in name else ("calls", "loop"):
+            donating = jax.jit(_looped(step) if how == "loop" else step, donate_argnums=(0, 1))
+            lowered = donating.lower(params, init.out_info, params)
+            programs[lib.__name__, how] = pool.submit(lowered.compile)
+    return programs
+
+
+def _time(name, case, programs, start, grads, rounds):
+    runs = {}
+    for lib, how in (key for key in programs if key[1] != "init"):
+        params = jax.tree.map(jnp.copy, start)
+        state = programs[lib, "init"].result()(params)
+        runs[lib, how] = Run(programs[lib, how].result(), params, state, grads)
+    if torch_peer.has(name) and (name in RECIPES or name == "Muon in bfloat16"):
+        runs["torch", "calls"] = torch_peer.TorchRun(name, start, grads)
+    turns = {k: x if k[1] == "loop" else functools.partial(_queued, x) for k, x in runs.items()}
+    ms = {key: total / STEPS for key, total in race(turns, rounds, 1).items()}
+    if name in RECIPES and RECIPES[name].agrees:
+        check_agreement(
+            start, *(runs[lib, "calls"].params for lib in ("gradtx", "optax")), name, 0.01
+        )
+    return ms
+
+
+def run(suite, trees, only=None, rounds=3):
+    if jax.default_backend() != "gpu":
+        raise SystemExit("JAX finds no GPU. For a CPU's times, run python -m benchmarks.")
+    chosen = {name: case for name, case in SUITES[suite].items() if not only or name in only}
+    for tree in {case.tree for case in chosen.values()} - {None} or trees:
+        drawn = [random_tree(TREES[tree], seed) for seed in (0, 1)]
+        typed = {case.dtype: gradtx.tree.cast(drawn, case.dtype) for case in chosen.values()}
+        # All compiling ends before any timing begins.
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            programs = {k: _programs(k, x, typed[x.dtype][0], pool) for k, x in chosen.items()}
+        table = Table(
+            f"Milliseconds a step on {jax.devices()[0].device_kind}: {describe(tree)}",
+            *("Step", "gradtx", "optax", "torch", "optax ÷ gradtx"),
+            *("gradtx in a loop", "optax in a loop", "optax ÷ gradtx"),
+        )
+        ratios = {"calls": [], "loop": []}
+        for name, case in chosen.items():
+            ms, cells = _time(name, case, programs[name], *typed[case.dtype], rounds), []
+            for how, libs in ("calls", ("gradtx", "optax", "torch")), ("loop", ("gradtx", "optax")):
+                cells += [f"{ms[lib, how]:.2f}" if (lib, how) in ms else "" for lib in libs]
+                ratio = ms["optax", how] / ms["gradtx", how] if ("optax", how) in ms else None
+                cells.append(f"{ratio:.2f}" if ratio else "")
+                ratios[how] += [ratio] * (name in RECIPES)
+            table.row(name, *cells)
+        if ratios["calls"]:
+            calls, loop = (f"{statistics.geometric_mean(x):.2f}" for x in ratios.values())
+            table.row("Geometric mean of the ten recipes", "", "", "", calls, "", "", loop)
