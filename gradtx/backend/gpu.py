@@ -11,7 +11,8 @@ _SMALL_LEAF = 2**14
 
 
 def _with_a_shared_operand(x: Array) -> Array:
-    return jnp.where(lax.optimization_barrier(np.zeros(2, bool))[0], 0, x)
+    never = lax.optimization_barrier(np.zeros(2, bool))[0]
+    return jnp.where(never, never.astype(x.dtype), x)
 
 
 _batched = identity("batched", gpu=_with_a_shared_operand)

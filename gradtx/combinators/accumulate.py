@@ -25,7 +25,7 @@ from gradtx.core.storage.vectors import PerLeaf, elements, new_vector
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.core.trees.layout import Leaves
 from gradtx.core.trees.leaves import fill_like, storage_dtype
-from gradtx.numerics import cast, increment, is_narrow, widen, working_dtype
+from gradtx.numerics import cast, increment, is_narrow, widen, working_dtype, zero_where
 
 
 class MultiSteps(GradientTransformation):
@@ -164,7 +164,7 @@ class MultiSteps(GradientTransformation):
 def _gather(stored: Array, g: Array, restart: Array, weight: Array, skip: Array, key: Any) -> Array:
     g = widen(g)
     # A total that has been used is overwritten, so nothing from it survives, NaN included.
-    total = jnp.where(restart, 0, stored.astype(g.dtype)) + weight.astype(g.dtype) * g
+    total = zero_where(restart, stored.astype(g.dtype)) + weight.astype(g.dtype) * g
     if key is not None and is_narrow(stored.dtype):
         total = rounded_slot(total, stored.dtype, key, "acc_grads")
     return jnp.where(skip, stored, total.astype(stored.dtype))

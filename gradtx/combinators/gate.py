@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from gradtx.core.context import Context
 from gradtx.core.protocol import Node, Transformation, init_node
 from gradtx.core.trees.layout import Layout, Leaves
-from gradtx.numerics import sharded_like
+from gradtx.numerics import sharded_like, zero_where
 from gradtx.numerics.derivatives import select_or_cond
 
 
@@ -72,7 +72,7 @@ def restart_if(go: Array, inner: Transformation, node: Node, ctx: Context) -> No
 
 @jax.jit
 def zero_unless(go: Array, update: Array) -> Array:
-    return jnp.where(go, update, 0)
+    return zero_where(~go, update)
 
 
 def _with_blank_aux(node: Node, shapes: Node) -> Node:

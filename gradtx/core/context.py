@@ -16,7 +16,7 @@ from gradtx.core.shards import Shards
 from gradtx.core.storage.stochastic import leaf_keys
 from gradtx.core.storage.vectors import PerLeaf
 from gradtx.core.trees.layout import CODES, Layout, Leaves, View
-from gradtx.numerics import increment
+from gradtx.numerics import increment, zero_where
 from gradtx.tree.sparse import Entries
 
 
@@ -63,7 +63,7 @@ class Context:
         """The output of this context's transformation, with zeros where a freeze holds now."""
         updates = tx.compute_updates(self.select(grads), node, self)
         for flag, held in (*self.frozen_now, *tx.frozen_now(node, self.plan)):
-            updates = updates | {i: jnp.where(flag, 0, updates[i]) for i in held & updates.keys()}
+            updates = updates | {i: zero_where(flag, updates[i]) for i in held & updates.keys()}
         return updates
 
     def require_params(self) -> Leaves:

@@ -9,6 +9,7 @@ from gradtx.numerics.elementwise import (
     cast,
     increment,
     is_narrow,
+    is_zero,
     limit,
     normalize,
     real_dtype,
@@ -22,6 +23,7 @@ from gradtx.numerics.elementwise import (
     widen,
     widest_real_dtype,
     working_dtype,
+    zero_where,
 )
 from gradtx.numerics.reductions import (
     contract,
@@ -42,6 +44,7 @@ __all__ = [
     "gathered",
     "increment",
     "is_narrow",
+    "is_zero",
     "limit",
     "needless_unless",
     "norm",
@@ -66,4 +69,5 @@ __all__ = [
     "widen",
     "widest_real_dtype",
     "working_dtype",
+    "zero_where",
 ]

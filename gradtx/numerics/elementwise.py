@@ -9,6 +9,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 MAX_COUNT = np.iinfo(np.int32).max
+ZERO = -0.0
+"""For arithmetic on whole leaves. XLA for GPUs would take an array of +0 for the one that a scanned
+model's gradient starts from, and keep it in memory."""
 
 
 def is_narrow(dtype: DTypeLike) -> bool:
@@ -52,20 +55,30 @@ def abs_sq(x: Array) -> Array:
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
+def is_zero(x: ArrayLike) -> Any:
+    return x == ZERO
+
+
+def zero_where(flag: ArrayLike, x: Array) -> Array:
+    """x, with 0 where the flag is true. That 0 is no constant; see `ZERO`."""
+    return jnp.where(flag, jnp.logical_not(flag).astype(x.dtype), x)
+
+
 def safe_divide(x: ArrayLike, y: ArrayLike) -> Array:
     """x/y, and 0 where y is 0."""
-    return jnp.divide(x, jnp.where(y == 0, jnp.inf, y))
+    return jnp.divide(x, jnp.where(is_zero(y), jnp.inf, y))
 
 
 def safe_sqrt(x: ArrayLike) -> Array:
     """√x, whose derivatives of every order are 0 at x = 0."""
-    return jnp.where(x == 0, 0.0, jnp.sqrt(jnp.where(x == 0, 1.0, x)))
+    at_zero = is_zero(x)
+    return jnp.where(at_zero, lax.stop_gradient(x), jnp.sqrt(jnp.where(at_zero, 1.0, x)))
 
 
 def safe_power(x: ArrayLike, exponent: ArrayLike) -> Array:
     """x to a real power, for x ≥ 0, with no derivative at x = 0."""
     at_zero = jnp.where(exponent == 0, 1.0, 0.0)
-    return jnp.where(x == 0, at_zero, jnp.where(x == 0, 1.0, x) ** exponent)
+    return jnp.where(is_zero(x), at_zero, jnp.where(is_zero(x), 1.0, x) ** exponent)
 
 
 def sign(x: Array) -> Array:

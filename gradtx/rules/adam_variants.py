@@ -13,7 +13,7 @@ from gradtx.core.module.fields import as_dtype, decay_rate, hyper
 from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
-from gradtx.numerics import abs_sq, limit, normalize, safe_divide, safe_sqrt
+from gradtx.numerics import abs_sq, limit, normalize, safe_divide, safe_sqrt, zero_where
 
 
 class scale_by_adamax(Rule):
@@ -109,7 +109,7 @@ class scale_by_adan(Rule):
         return {"m": Slot(), "v": Slot(), "n": Slot(real=True), "g": Slot()}
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        change = jnp.where(leaf.step == 1, 0, g - leaf.g)
+        change = zero_where(leaf.step == 1, g - leaf.g)
         v = self.b2.average(leaf.v, change)
         n = self.b3.average(leaf.n, abs_sq(g + self.b2.value * change))
         return {"m": self.b1.average(leaf.m, g), "v": v, "n": n, "g": g}
@@ -178,7 +178,7 @@ class scale_by_adopt(Rule):
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         first = leaf.step == 1
-        scaled = jnp.where(first, 0, safe_divide(g, jnp.maximum(safe_sqrt(leaf.nu), self.eps)))
+        scaled = zero_where(first, safe_divide(g, jnp.maximum(safe_sqrt(leaf.nu), self.eps)))
         scaled = limit(scaled, self.clip_value_fn(leaf.time - 1)) if self.use_clipping else scaled
         mu = self.b1.average(leaf.mu, scaled)
         nu = jnp.where(first, abs_sq(g), self.b2.average(leaf.nu, abs_sq(g)))

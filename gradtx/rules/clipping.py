@@ -12,7 +12,15 @@ from gradtx.core.module.fields import hyper
 from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
-from gradtx.numerics import limit, norm, root_mean_square, safe_divide, shard_count, shrinkage
+from gradtx.numerics import (
+    limit,
+    norm,
+    root_mean_square,
+    safe_divide,
+    shard_count,
+    shrinkage,
+    zero_where,
+)
 from gradtx.numerics.reductions import has_nan
 from gradtx.tree import ScaledNorm, scaled_norm
 
@@ -134,4 +142,4 @@ class zero_nans(Rule):
         return {"found_nan": has_nan(g)}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return jnp.where(jnp.isnan(g), 0, g)
+        return zero_where(jnp.isnan(g), g)

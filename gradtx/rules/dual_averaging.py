@@ -8,7 +8,7 @@ from gradtx.core.module.fields import decay_rate, hyper
 from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
-from gradtx.numerics import abs_sq, safe_divide
+from gradtx.numerics import abs_sq, is_zero, safe_divide, zero_where
 from gradtx.rules.scaling import ASCENT_HINT
 
 
@@ -41,6 +41,6 @@ class scale_by_madgrad(Rule):
         return {"grad_sum_sq": squares, "s": leaf.s + weight * g, "x0": leaf.x0}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        empty = leaf.grad_sum_sq == 0
-        root = jnp.where(empty, 0, jnp.exp(jnp.log(jnp.where(empty, 1, leaf.grad_sum_sq)) / 3))
+        empty = is_zero(leaf.grad_sum_sq)
+        root = zero_where(empty, jnp.exp(jnp.log(jnp.where(empty, 1, leaf.grad_sum_sq)) / 3))
         return self.momentum.rate * (leaf.x0 - leaf.param - safe_divide(leaf.s, root + self.eps))

@@ -132,7 +132,7 @@ def _batches(operands: list[_Operand], ctx: Context) -> list[_Batch]:
     total = sum(x.g.size for x in operands)
     groups: dict[Any, list[list[Any]]] = {}
     counts = {}
-    for key, (rule, step, g, *_) in enumerate(operands):
+    for key, (rule, step, g, _, slots) in enumerate(operands):
         hypers = jax.tree.leaves(hyper_fields(rule))
         counts[key], *sides = _split.eval_shape(rule, g).shape
         # An array of hyperparameters has to meet the whole of its leaf.
@@ -144,7 +144,7 @@ def _batches(operands: list[_Operand], ctx: Context) -> list[_Batch]:
         kind = is_alone and key, *sides, g.dtype, id(step), *map(id, hypers)
         batches = groups.setdefault((axes, kind), [[]])
         count = sum(counts[member] for member in batches[-1])
-        limit = min(_LARGEST_BATCH * devices, _LARGEST_SHARE * total)
+        limit = min(_LARGEST_BATCH * devices, _LARGEST_SHARE * total) / (1 + len(slots))
         if count and count % devices == 0 and count * math.prod(sides) >= limit:
             batches.append([])
         batches[-1].append(key)

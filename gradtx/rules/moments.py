@@ -11,7 +11,7 @@ from gradtx.core.module.fields import decay_rate, hyper
 from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
-from gradtx.numerics import abs_sq, normalize, safe_divide, safe_sqrt, straight_through
+from gradtx.numerics import abs_sq, is_zero, normalize, safe_divide, safe_sqrt, straight_through
 
 
 class scale_by_rss(Rule):
@@ -121,4 +121,4 @@ class scale_by_adadelta(Rule):
         below = self.rho.value * (leaf.e_g + self.eps) + self.rho.rate * abs_sq(g)
         # Both turn negative together for ρ just below 0, where a finite difference may look.
         scaled = safe_divide(g, safe_sqrt(abs(below))) * safe_sqrt(abs(above))
-        return jnp.where(below == 0, g, scaled)
+        return jnp.where(is_zero(below), g, scaled)

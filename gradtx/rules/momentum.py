@@ -12,6 +12,7 @@ from gradtx.core.module.fields import as_dtype, decay_rate, hyper, integer
 from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
+from gradtx.numerics import zero_where
 
 
 class trace(Rule):
@@ -79,7 +80,7 @@ class scale_by_optimistic_gradient(Rule):
         return {"previous_gradient": Slot()}
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        change = jnp.where(leaf.step == 1, 0, g - leaf.previous_gradient)
+        change = zero_where(leaf.step == 1, g - leaf.previous_gradient)
         return {"previous_gradient": g, "change": change}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
@@ -100,7 +101,7 @@ class apply_every(Rule):
         return {"grad_acc": Slot(exact=True)}
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        return {"grad_acc": jnp.where((leaf.step - 1) % self.k == 0, 0, leaf.grad_acc) + g}
+        return {"grad_acc": zero_where((leaf.step - 1) % self.k == 0, leaf.grad_acc) + g}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return jnp.where(leaf.step % self.k == 0, leaf.grad_acc, 0)
+        return zero_where(leaf.step % self.k != 0, leaf.grad_acc)

@@ -18,6 +18,7 @@ from gradtx.backend.cpu import fused_reduce
 from gradtx.backend.shards import device_count, explicit_spec, resharded, sharded_like
 from gradtx.core.trees.layout import CODES
 from gradtx.numerics import cast, gathered, refuse_derivatives, safe_divide, working_dtype
+from gradtx.numerics.elementwise import ZERO
 from gradtx.tree.sparse import Entries
 
 Quantized = dict[str, Array]
@@ -72,10 +73,10 @@ def decoded(stored: Quantized) -> Array:
     codes, scales = _aligned(jnp.asarray(stored[CODES]), jnp.asarray(stored[SCALES]))
     top, signed = np.iinfo(codes.dtype).max, codes.astype(scales.dtype)
     scale = _spread(scales, signed)
-    steep = scale < 0
+    steep = scale < ZERO
     share = jnp.where(steep, (signed + (top + 1)) * (1 / (2 * top + 1)), signed * (1 / top))
     size = _power(share, steep) * abs(scale)
-    return sharded_like(jnp.where(share < 0, -size, size), stored[CODES])
+    return sharded_like(jnp.where(share < ZERO, -size, size), stored[CODES])
 
 
 def _power(share: Array, steep: Any) -> Array:
@@ -98,8 +99,8 @@ def scales_for(
     blocks, within = _in_blocks(x, old.shape), tuple(range(1, 2 * x.ndim, 2))
     largest, smallest, read = fused_reduce(
         (abs(blocks), 0, lax.max),
-        (jnp.where(blocks == 0, jnp.inf, blocks), np.inf, lax.min),
-        (jnp.expand_dims(old, within) + 0 * blocks, -np.inf, lax.max),
+        (jnp.where(blocks == ZERO, jnp.inf, blocks), np.inf, lax.min),
+        (jnp.expand_dims(old, within) + ZERO * blocks, -np.inf, lax.max),
         axes=within,
     )
     if are_kept:
@@ -135,7 +136,7 @@ def encoded(
     threshold = 0.5 if step is None else _dither(x, step)
     threshold = threshold if changed is None else jnp.where(changed, threshold, 0.5)
     inverse = _spread(safe_divide(1, scales), x)
-    ratio, steep = abs(x) * abs(inverse), keep_nonzero is not False and inverse < 0
+    ratio, steep = abs(x) * abs(inverse), keep_nonzero is not False and inverse < ZERO
 
     def either(if_steep: float, usually: float) -> Array:
         return jnp.where(steep, x.dtype.type(if_steep), x.dtype.type(usually))
@@ -146,10 +147,10 @@ def encoded(
     # Rounding the coarsest codes up could make a step many times too long.
     up = (ratio > low + threshold * (high - low)) & (below >= _LEAST_DIVISOR)
     least = jnp.where(
-        (x != 0) & keep_nonzero, either(round(_LEAST_SHARE * 2 * top), _LEAST_DIVISOR), 0
+        (x != ZERO) & keep_nonzero, either(round(_LEAST_SHARE * 2 * top), _LEAST_DIVISOR), ZERO
     )
     size = jnp.clip(below + up.astype(x.dtype), least, levels)
-    codes = (jnp.where(x < 0, -size, size) - either(top + 1, 0)).astype(like[CODES].dtype)
+    codes = (jnp.where(x < ZERO, -size, size) - either(top + 1, ZERO)).astype(like[CODES].dtype)
     return _in_mapping_of(
         like, sharded_like(codes, like[CODES]), sharded_like(scales, like[SCALES])
     )
@@ -183,7 +184,7 @@ def _spread(scales: Array, x: Array) -> Array:
     """Each element's scale. A term in x keeps XLA from giving work on it a kernel of its own."""
     blocks = jnp.zeros_like(_in_blocks(x, scales.shape))
     each = jnp.expand_dims(scales, range(1, blocks.ndim, 2)) + blocks
-    return _reshaped(each, x.shape, explicit_spec(x)) + 0 * x
+    return _reshaped(each, x.shape, explicit_spec(x)) + ZERO * x
 
 
 def _dither(x: Array, step: Array) -> Array:
