@@ -53,3 +53,10 @@ def step_function(lib, tx):
         return lib.apply_updates(params, updates), state
 
     return step
+
+
+def one_call(lib, tx):
+    """A step through `apply_gradients`, if the library has it."""
+    if not hasattr(lib, "apply_gradients"):
+        return step_function(lib, tx)
+    return lambda params, state, grads: lib.apply_gradients(tx, grads, state, params)

@@ -8,7 +8,7 @@ import optax
 
 import gradtx
 from benchmarks import torch_peer
-from benchmarks.recipes import RECIPES, WINDOW, step_function
+from benchmarks.recipes import RECIPES, WINDOW, one_call, step_function
 from benchmarks.timing import Run, Table, check_agreement, race
 from benchmarks.trees import TREES, describe, random_tree
 
@@ -32,14 +32,12 @@ def run(tree, rounds, only=None, dtype="float32"):
         *("Recipe", "gradtx ms", "optax ms", "torch ms", "optax ÷ gradtx", "gradtx ÷ floor"),
         *("gradtx temporaries", "optax temporaries"),
     )
-    ratios = []
-    for name, recipe in RECIPES.items():
-        if only and name not in only:
-            continue
-        runs = {}
-        for lib in (gradtx, optax):
+
+    def row(label, name, our_step):
+        recipe, runs = RECIPES[name], {}
+        for lib, step in (gradtx, our_step), (optax, step_function):
             tx, params = recipe.build(lib), draw(0)
-            runs[lib.__name__] = donating(step_function(lib, tx), params, tx.init(params), grads)
+            runs[lib.__name__] = donating(step(lib, tx), params, tx.init(params), grads)
         temporaries = [r.step.memory_analysis().temp_size_in_bytes / size for r in runs.values()]
         if torch_peer.has(name) and dtype == "float32":
             runs["torch"] = torch_peer.TorchRun(name, start, grads)
@@ -52,12 +50,17 @@ def run(tree, rounds, only=None, dtype="float32"):
                 what = f"{name}, against {peer}"
                 check_agreement(start, runs["gradtx"].params, runs[peer].params, what)
         ms = race(runs | {"floor": floor}, rounds)
-        ratios.append(ms["optax"] / ms["gradtx"])
         table.row(
-            name,
+            label,
             *(f"{ms[lib]:.1f}" if lib in ms else "" for lib in ("gradtx", "optax", "torch")),
-            f"{ratios[-1]:.2f}",
+            f"{ms['optax'] / ms['gradtx']:.2f}",
             f"{ms['gradtx'] / (ms['floor'] / 3 * recipe.passes):.2f}",
             *(f"{share:.1%}" for share in temporaries),
         )
+        return ms["optax"] / ms["gradtx"]
+
+    names = [name for name in RECIPES if not only or name in only]
+    ratios = [row(name, name, step_function) for name in names]
     table.row("Geometric mean", "", "", "", f"{statistics.geometric_mean(ratios):.2f}", "", "", "")
+    for name in (name for name in names if RECIPES[name].window > 1):
+        row(f"{name}, `apply_gradients`", name, one_call)

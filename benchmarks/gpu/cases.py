@@ -11,7 +11,7 @@ import optax
 
 import gradtx
 from benchmarks import catalogue, models
-from benchmarks.recipes import RATE, RECIPES, WINDOW, adamw, clipped, step_function
+from benchmarks.recipes import RATE, RECIPES, WINDOW, adamw, clipped, one_call, step_function
 
 AUTO, EXPLICIT = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
 
@@ -38,12 +38,6 @@ def _both(build, **options):
     return Case(build(gradtx), build(optax), **options)
 
 
-def _applying(lib, tx):
-    if lib is optax:
-        return step_function(lib, tx)
-    return lambda params, state, grads: gradtx.apply_gradients(tx, grads, state, params)
-
-
 RECIPE_CASES = {
     name: _both(recipe.build, period=recipe.window if recipe.window > 1 else math.inf)
     for name, recipe in RECIPES.items()
@@ -52,7 +46,7 @@ RECIPE_CASES = {
 _ACCUMULATING = RECIPES["accumulate + clip + AdamW"].build
 STORAGE_CASES = {
     "accumulate + clip + AdamW, `apply_gradients`": _both(
-        _ACCUMULATING, period=WINDOW, step=_applying
+        _ACCUMULATING, period=WINDOW, step=one_call
     ),
     "bfloat16 clip + AdamW, master weights": _both(clipped, dtype=jnp.bfloat16),
     "bfloat16 clip + AdamW, stochastic rounding": Case(
@@ -132,7 +126,7 @@ DEVICE_CASES = {
 
 def _training(tree, loss, batch, build, period=math.inf):
     def step(lib, tx):
-        update = _applying(lib, tx)
+        update = one_call(lib, tx)
         return lambda params, state, batch: update(params, state, jax.grad(loss)(params, batch))
 
     def inputs(lib, params):

@@ -34,3 +34,8 @@ def batched_if_small(x: Array) -> Array:
 def stored_if_small(x: Array) -> Array:
     """x, whose maker stays out of a merged kernel, which would keep all its inputs alive."""
     return _separate.bind(x) if _is_small(x) else x
+
+
+def fused_with(x: Array, finite: Array) -> Array:
+    """x, as if it depended on another array. Work on x then joins the kernel that reads that."""
+    return lax.platform_dependent(cuda=lambda: x + -0.0 * finite, default=lambda: x)

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from gradtx.backend.cpu import fused_reduce
+from gradtx.backend.gpu import fused_with
 from gradtx.backend.shards import device_count, explicit_spec, resharded, sharded_like
 from gradtx.core.trees.layout import CODES
 from gradtx.numerics import cast, gathered, refuse_derivatives, safe_divide, working_dtype
@@ -97,10 +98,10 @@ def scales_for(
     """
     x, old = _ready(x, like)
     blocks, within = _in_blocks(x, old.shape), tuple(range(1, 2 * x.ndim, 2))
-    largest, smallest, read = fused_reduce(
-        (abs(blocks), 0, lax.max),
-        (jnp.where(blocks == ZERO, jnp.inf, blocks), np.inf, lax.min),
-        (jnp.expand_dims(old, within) + ZERO * blocks, -np.inf, lax.max),
+    largest, smallest, read = _extremes(
+        (abs(blocks), "max"),
+        (jnp.where(blocks == ZERO, jnp.inf, blocks), "min"),
+        (jnp.expand_dims(old, within) + ZERO * blocks, "max"),
         axes=within,
     )
     if are_kept:
@@ -108,7 +109,21 @@ def scales_for(
         largest = jnp.where(stays, abs(old), 2 * largest)
     fine = (_FINE_CODE / np.iinfo(like[CODES].dtype).max) ** 4 * largest
     scales = jnp.where(keep_nonzero & (smallest > 0) & (smallest < fine), -largest, largest)
-    return scales + 0 * read, _in_mapping_of(like, like[CODES], sharded_like(read, like[SCALES]))
+    return fused_with(scales, read), _in_mapping_of(
+        like, like[CODES], sharded_like(read, like[SCALES])
+    )
+
+
+def _extremes(*wanted: tuple[Array, str], axes: tuple[int, ...]) -> list[Array]:
+    """Each array's "max" or "min", if that is positive, and else some negative element.
+
+    It compares the floats' bits as integers, which CPUs do many at a time.
+    """
+    dtype = wanted[0][0].dtype
+    limits = np.iinfo(f"int{8 * dtype.itemsize}")
+    kinds = {"max": (limits.min, lax.max), "min": (limits.max, lax.min)}
+    bits = ((lax.bitcast_convert_type(x, limits.dtype), *kinds[kind]) for x, kind in wanted)
+    return [lax.bitcast_convert_type(x, dtype) for x in fused_reduce(*bits, axes=axes)]
 
 
 def _ready(x: Array, like: Quantized) -> tuple[Array, Array]:
@@ -181,10 +196,10 @@ def _in_blocks(x: Array, counts: tuple[int, ...]) -> Array:
 
 
 def _spread(scales: Array, x: Array) -> Array:
-    """Each element's scale. A term in x keeps XLA from giving work on it a kernel of its own."""
+    """Each element's scale."""
     blocks = jnp.zeros_like(_in_blocks(x, scales.shape))
     each = jnp.expand_dims(scales, range(1, blocks.ndim, 2)) + blocks
-    return _reshaped(each, x.shape, explicit_spec(x)) + ZERO * x
+    return fused_with(_reshaped(each, x.shape, explicit_spec(x)), x)
 
 
 def _dither(x: Array, step: Array) -> Array:
