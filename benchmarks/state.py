@@ -99,7 +99,7 @@ def held_out_loss(wrap, dtype, seed):
     return float(_final_loss(tx, start, batches, held_out))
 
 
-@jax.jit
+@jax.jit(compiler_options={"xla_backend_optimization_level": 3})  # which the tests turn down
 def _final_loss(tx, params, batches, held_out):
     def loss(params, tokens):
         # The model computes in float32, so that only the storage differs.

@@ -6,6 +6,8 @@ import hypothesis
 import jax
 import pytest
 
+collect_ignore = ["h100"]
+
 jax.config.update("jax_num_cpu_devices", 4)
 # Nearly all of the tests' time goes to compiling tiny programs. This only skips LLVM's passes.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -15,7 +17,11 @@ _FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
 if jax.__version_info__ < (0, 11):
     # The older code generator takes half the time. The newest JAX, which CI runs too, lacks it.
     _FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+# On a GPU, the workers share its memory, and the tolerances are for full-precision products.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, os.environ.get("XLA_FLAGS", "")])
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile(
     "quick", max_examples=40, deadline=None, derandomize=True, database=None
@@ -24,13 +30,16 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    about = "run the branches that accelerators get, on the CPU"
-    parser.addoption("--accelerator-paths", action="store_true", help=about)
+    about = "on the CPU, run the branches that this platform gets"
+    parser.addoption("--branches-of", choices=["cuda", "tpu"], help=about)
 
 
 def pytest_configure(config):
-    if config.getoption("--accelerator-paths"):
-        jax.lax.platform_dependent = lambda *args, default, **_: default(*args)
+    def chosen(*args, default, **branches):
+        return branches.get(platform, default)(*args)
+
+    if platform := config.getoption("--branches-of"):
+        jax.lax.platform_dependent = chosen
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,4 +1,4 @@
-"""Compiling for H100s without having one. It needs JAX's CUDA plugin, and `ptxas` on the path."""
+"""Compiling for H100s without having one. It needs the extra `h100`."""
 
 import functools
 import math

@@ -38,26 +38,23 @@ def _queued(run):
     run()
 
 
-def _programs(name, case, params, pool):
-    """Each program as it compiles, by its library and whether it loops."""
-    programs = {}
-    for lib in (lib for lib in (gradtx, optax) if case.of(lib) is not None):
-        step, init = case.step(lib, case.of(lib)), jax.jit(case.of(lib).init).lower(params)
-        programs[lib.__name__, "init"] = pool.submit(init.compile)
-        # An offloaded state is bound by its transfers, in a loop too.
-        for how in ("calls",) if "offloaded" in name else ("calls", "loop"):
-            donating = jax.jit(_looped(step) if how == "loop" else step, donate_argnums=(0, 1))
-            lowered = donating.lower(params, init.out_info, params)
-            programs[lib.__name__, how] = pool.submit(lowered.compile)
-    return programs
+def _programs(name, case, lib, params):
+    """A library's compiled `init`, and its steps by whether they loop."""
+    init = jax.jit(case.of(lib).init).lower(params).compile()
+    steps = {"calls": case.step(lib, case.of(lib))}
+    if "offloaded" not in name:  # which its transfers bound, in a loop too
+        steps["loop"] = _looped(steps["calls"])
+    donating = {how: jax.jit(step, donate_argnums=(0, 1)) for how, step in steps.items()}
+    return init, {
+        how: f.lower(params, init.out_info, params).compile() for how, f in donating.items()
+    }
 
 
-def _time(name, case, programs, start, grads, rounds):
+def _time(name, programs, start, grads, rounds):
     runs = {}
-    for lib, how in (key for key in programs if key[1] != "init"):
-        params = jax.tree.map(jnp.copy, start)
-        state = programs[lib, "init"].result()(params)
-        runs[lib, how] = Run(programs[lib, how].result(), params, state, grads)
+    for lib, (init, steps) in programs.items():
+        for how, step in steps.items():
+            runs[lib, how] = Run(step, jax.tree.map(jnp.copy, start), init(start), grads)
     if torch_peer.has(name) and (name in RECIPES or name == "Muon in bfloat16"):
         runs["torch", "calls"] = torch_peer.TorchRun(name, start, grads)
     turns = {k: x if k[1] == "loop" else functools.partial(_queued, x) for k, x in runs.items()}
@@ -78,7 +75,14 @@ def run(suite, trees, only=None, rounds=3):
         typed = {case.dtype: gradtx.tree.cast(drawn, case.dtype) for case in chosen.values()}
         # All compiling ends before any timing begins.
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            programs = {k: _programs(k, x, typed[x.dtype][0], pool) for k, x in chosen.items()}
+            jobs = {
+                name: {
+                    lib.__name__: pool.submit(_programs, name, case, lib, typed[case.dtype][0])
+                    for lib in (gradtx, optax)
+                    if case.of(lib) is not None
+                }
+                for name, case in chosen.items()
+            }
         table = Table(
             f"Milliseconds a step on {jax.devices()[0].device_kind}: {describe(tree)}",
             *("Step", "gradtx", "optax", "torch", "optax ÷ gradtx"),
@@ -86,7 +90,8 @@ def run(suite, trees, only=None, rounds=3):
         )
         ratios = {"calls": [], "loop": []}
         for name, case in chosen.items():
-            ms, cells = _time(name, case, programs[name], *typed[case.dtype], rounds), []
+            programs = {lib: job.result() for lib, job in jobs[name].items()}
+            ms, cells = _time(name, programs, *typed[case.dtype], rounds), []
             for how, libs in ("calls", ("gradtx", "optax", "torch")), ("loop", ("gradtx", "optax")):
                 cells += [f"{ms[lib, how]:.2f}" if (lib, how) in ms else "" for lib in libs]
                 ratio = ms["optax", how] / ms["gradtx", how] if ("optax", how) in ms else None

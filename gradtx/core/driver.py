@@ -131,7 +131,8 @@ def _unless_idle(idle: Array, finish: Callable[[], Any], params: list[Any], mast
         types = changed.eval_shape()[0]
         return {i: varying_along(params[i], varying(x)) for i, x in types.items()}, masters
 
-    return cond(idle, unchanged, changed)
+    # In this order, XLA for CPUs copies nothing.
+    return cond(~idle, changed, unchanged)
 
 
 # A state that reads no parameter still belongs on their devices.

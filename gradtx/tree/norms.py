@@ -34,7 +34,6 @@ from gradtx.tree.types import PyTree
 
 # XLA fuses no longer concatenation into a reduction.
 _MOST_CONCATENATED = 48
-_ROW = 4096
 
 
 class ScaledNorm(NamedTuple):
@@ -112,14 +111,16 @@ def _squares_at_every_scale(leaves: list[Array], axes: Sequence[Axes]) -> tuple[
     # XLA would square a constant scale first, which overflows.
     scales = lax.optimization_barrier([dtype.type(big), dtype.type(1 / big)])
     whole: dict[Any, list[Array]] = {}
-    terms = []
+    terms: list[tuple[Axes, Sequence[Array]]] = []
     for x, its in zip(leaves, axes, strict=True):
         if may_be_split(x):
             # Ravelling would gather it, and only a plain sum becomes an all-reduce.
             terms.append((its, _sums_of_one(x, scales)))
         else:
             whole.setdefault((its, varying(x), x.dtype), []).append(x)
-    terms += [(its, _sums_of_many(xs, scales)) for (its, *_), xs in whole.items()]
+    for (its, *_), xs in whole.items():
+        for n in range(0, len(xs), _MOST_CONCATENATED):
+            terms.append((its, _sums_of_many(xs[n : n + _MOST_CONCATENATED], scales)))
     kinds, sums = zip(*terms, strict=True)
     plain, up, down = (add_leaves(each, kinds) for each in zip(*sums, strict=True))
     scale = _safe_scale(plain, leaves)
@@ -127,9 +128,11 @@ def _squares_at_every_scale(leaves: list[Array], axes: Sequence[Axes]) -> tuple[
 
 
 def _three_squares(x: Array, scales: list[Array]) -> list[Array]:
+    plain = abs_sq(widen(x))
+    # Without an operation between the products, XLA squares the scale first if x is a constant.
+    sizes = (jnp.minimum(abs(_times(x, scale)), jnp.finfo(plain.dtype).max) for scale in scales)
     # JAX cannot differentiate a joint reduction if some operands have no derivative at all.
-    plain, *scaled = (abs_sq(y) for y in (widen(x), *(_times(x, scale) for scale in scales)))
-    constants = [jnp.where(False, plain, lax.stop_gradient(y)) for y in scaled]
+    constants = [jnp.where(False, plain, lax.stop_gradient(y * y)) for y in sizes]
     return [y.astype(scales[0].dtype) for y in (plain, *constants)]
 
 
@@ -138,29 +141,20 @@ def _sums_of_one(x: Array, scales: list[Array]) -> list[Array]:
     return [squares.sum() for squares in _three_squares(x, scales)]
 
 
+@jax.jit
 def _sums_of_many(xs: list[Array], scales: list[Array]) -> Sequence[Array]:
-    """XLA fuses a concatenation into its reduction, so dozens of leaves need one kernel."""
+    """XLA for GPUs fuses a concatenation into its reduction, so many leaves share a kernel."""
 
-    def summed(terms: Sequence[Array]) -> Sequence[Array]:
-        zeros = (np.zeros((), scales[0].dtype),) * 3
-        return lax.reduce(
-            tuple(terms), zeros, lambda a, b: tuple(map(lax.add, a, b)), [terms[0].ndim - 1]
-        )
+    def together() -> list[Array]:
+        joined = lax.concatenate([lax.reshape(x, (x.size,)) for x in xs], 0)
+        # One joint reduction compiles in a third of the time of three.
+        squares, zeros = _three_squares(joined, scales), [np.zeros((), scales[0].dtype)] * 3
+        return lax.reduce(squares, zeros, lambda a, b: list(map(lax.add, a, b)), [0])
 
-    def squares(xs: list[Array]) -> list[list[Array]]:
-        starts = range(0, len(xs), _MOST_CONCATENATED)
-        joined = (lax.concatenate(xs[n : n + _MOST_CONCATENATED], 0) for n in starts)
-        return [_three_squares(x, scales) for x in joined]
+    def apart() -> list[Array]:
+        return list(jnp.array([_sums_of_one(x, scales) for x in xs]).sum(0))
 
-    # A row lies within one leaf, so the threads that read it all take the same branch.
-    rows = [lax.reshape(x, (x.size // _ROW, _ROW)) for x in xs if _has_rows(x)]
-    others = [lax.reshape(x, (x.size,)) for x in xs if not _has_rows(x)]
-    parts = [*map(summed, squares(rows)), *squares(others)]
-    return summed([jnp.concatenate(terms) for terms in zip(*parts, strict=True)])
-
-
-def _has_rows(x: Array) -> bool:
-    return isinstance(x.size, int) and x.size % _ROW == 0
+    return lax.platform_dependent(cuda=together, default=apart)
 
 
 @jax.jit(static_argnums=1, inline=True)

@@ -11,6 +11,8 @@ from benchmarks.recipes import RECIPES
 from tests.contract.catalogue import QUICK, TRANSFORMATIONS, case
 from tests.support import AS_SHIPPED, step
 
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="tests/h100 is for GPUs")
+
 CEILING, MARGIN = 0.25, 0.1
 # The shares of those that need more, as measured with JAX 0.10 and with JAX 0.12.
 # docs/performance.md says what they hold.

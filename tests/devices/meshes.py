@@ -1,6 +1,7 @@
 """Meshes of four CPU devices, and a tree that mixes split and replicated leaves."""
 
 import functools
+import math
 import re
 
 import jax
@@ -20,6 +21,8 @@ both_axis_types = pytest.mark.parametrize(
 
 def mesh_of(kind=AxisType.Auto, **sizes):
     sizes = sizes or {"x": 4}
+    if jax.device_count() < math.prod(sizes.values()):
+        pytest.skip("it needs more devices; JAX_PLATFORMS=cpu gives four")
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes))
 
 
