@@ -9,7 +9,8 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 def main():
-    table = re.search(r"(^\|.*\n)+", (DOCS / "performance.md").read_text("utf-8"), re.MULTILINE)
+    section = (DOCS / "performance.md").read_text("utf-8").partition("(step.png)")[2]
+    table = re.search(r"(^\|.*\n)+", section, re.MULTILINE)
     head, _, *rows = (
         [cell.strip() for cell in line.split("|")[1:-1]] for line in table[0].splitlines()
     )

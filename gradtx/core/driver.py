@@ -29,6 +29,11 @@ from gradtx.numerics import cast, increment, is_narrow, working_dtype
 from gradtx.numerics.derivatives import cond
 from gradtx.tree import PyTree
 
+_ON_THE_HOST = (
+    "the state is in the host's memory. Wrap the optimizer in offload_state, or use "
+    "gradtx.convert_state(tx, state, params)."
+)
+
 
 def first_context(tx: Transformation, params: PyTree, name: str | None = None) -> Context:
     """The context of `init`, in which every float is trained."""
@@ -61,14 +66,11 @@ def update(
 ) -> tuple[PyTree, State]:
     """The updates, or with `apply` the leaves that they change, and the next state."""
     offloads = any(link.offloads for link in tx.walk())
+    if not offloads and any(map(is_on_host, jax.tree.leaves(state))):
+        raise ValueError(f"{tx.name}: {_ON_THE_HOST}")
     state = unpadded(to_device(state) if offloads else state)
     tx, grads, state, params, extra = show_constants((tx, grads, state, params, extra))
     _check_keywords(tx, extra)
-    if not offloads and is_on_host(next((x for x in jax.tree.leaves(state) if jnp.ndim(x)), None)):
-        raise ValueError(
-            f"{tx.name}: the state is in the host's memory. Wrap the optimizer in offload_state, "
-            "or use gradtx.convert_state(tx, state, params)."
-        )
     plan = plan_for(tx, grads, params)
     gradients = Gradients(plan, grads, params is not None)
     given = gradients.values
@@ -91,15 +93,8 @@ def update(
         ctx = ctx.replace(params=master.exact(floats) if master and is_exact else floats)
 
     def inputs(leaves: Leaves) -> Leaves:
-        # Links upcast 16-bit gradients themselves: a copy that was upcast here would need a buffer.
         leaves = placement.inputs(leaves, ctx.sparse) if placement else leaves
-        wanted = {i: working_dtype(dtypes[i]) for i in leaves}
-        return {
-            i: stored_if_small(
-                cast(g, g.dtype if working_dtype(g.dtype) == wanted[i] else wanted[i])
-            )
-            for i, g in leaves.items()
-        }
+        return {i: stored_if_small(_as_input(g, dtypes[i])) for i, g in leaves.items()}
 
     first = inputs(ctx.select(given))
     ctx = ctx.replace(inputs=given | first)
@@ -122,9 +117,15 @@ def update(
     return result, _packed(increment(count), node, masters, plan)
 
 
+def _as_input(g: Array, dtype: Any) -> Array:
+    """Links upcast 16-bit gradients themselves: a copy that was upcast here would need a buffer."""
+    return cast(
+        g, g.dtype if working_dtype(g.dtype) == working_dtype(dtype) else working_dtype(dtype)
+    )
+
+
 def _unless_idle(idle: Array, finish: Callable[[], Any], params: list[Any], masters: Any) -> Any:
     """`finish()`, or the params and the master weights as they are."""
-
     changed = jax.jit(finish)  # so that asking for its types does not trace it a second time
 
     def unchanged() -> Any:

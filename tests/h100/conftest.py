@@ -1,4 +1,4 @@
-"""These tests need JAX's CUDA plugin, and none of the other tests' settings. See CONTRIBUTING.md."""
+"""These tests need the extra `h100`, and none of the other tests' settings."""
 
 import os
 
