@@ -58,6 +58,14 @@ def test_the_result_and_the_params_sharding(name, layout, kind):
     assert same_sharding(result, params)
 
 
+def test_updates_on_their_own_are_split_like_the_params():
+    params, tx = (
+        place({"a": PARAMS["w0"], "b": PARAMS["w1"]}, mesh_of(), jax.P("x")),
+        spread(gradtx.muon(0.1), AxisType.Auto),
+    )
+    assert same_sharding(tx.update(params, tx.init(params), params)[0], params)
+
+
 def compiled_text(tx, params):
     lowered = jax.jit(functools.partial(step, tx)).lower(params, tx.init(params), params)
     return lowered.compile().as_text()

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from gradtx.backend.propagation import passing_backward, passing_forward
+from gradtx.backend.propagation import passing_forward, split_like
 from gradtx.backend.shards import explicit_spec, mesh_of
 from gradtx.core.plan import Plan
 from gradtx.core.storage.offload import to_host
@@ -74,10 +74,10 @@ class Placement:
         return leaves | ready
 
     def updates(self, updates: Leaves, sparse: Container[int]) -> Leaves:
-        """Updates that will not pass the state's sharding on to the params."""
+        """Updates with the params' sharding, to which they will not pass the state's on."""
         split = (i for i in updates if i in self._axes and i not in sparse)
         automatic = [i for i in split if not self._is_explicit(updates[i], self._axes[i])]
-        return updates | {i: passing_backward(updates[i]) for i in automatic}
+        return updates | {i: split_like(updates[i], self._root.layout.leaves[i]) for i in automatic}
 
     def _is_explicit(self, x: Array, axes: tuple[str, ...]) -> bool:
         return set(axes) <= set(self._mesh(x, axes).explicit_axes)

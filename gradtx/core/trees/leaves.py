@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from gradtx.backend.propagation import following
 from gradtx.numerics import working_dtype
 from gradtx.tree import PyTree
 
@@ -27,11 +28,7 @@ def is_float0(x: Any) -> bool:
 
 def fill_like(param: Array, value: ArrayLike, dtype: DTypeLike) -> Array:
     """A new array with the parameter's shape and sharding, which `full_like` loses under `jit`."""
-    template = param if jnp.issubdtype(dtype, jnp.complexfloating) else param.real
-    # XLA for GPUs would drop the parameter before it looks at shardings, if it saw the constant.
-    never = jax.lax.optimization_barrier(np.False_)
-    template = jax.lax.stop_gradient(template).astype(dtype)
-    return jnp.where(never, template, jnp.asarray(value, dtype))
+    return following(param, jnp.asarray(value, dtype))
 
 
 def storage_dtype(working: np.dtype, requested: DTypeLike | None) -> np.dtype:
