@@ -49,6 +49,8 @@ class stochastic_rounding(Wrapper):
     rounds_stochastically = True
 
     def inner_context(self, ctx: Context, inner: Context) -> Context:
+        # A gradient's type does not tell whether its parameter has 16 bits.
+        ctx.require_params()
         return inner.replace(rounding_count=ctx.count)
 
 

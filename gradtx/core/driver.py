@@ -83,10 +83,8 @@ def update(
     for i in (i for i in given if floats is None and dtypes[i].itemsize < 4):
         # A step is for a parameter that has 32 bits, or it would have master weights.
         dtypes[i] = working_dtype(dtypes[i]) if effect_on(plan, i).kind == "step" else dtypes[i]
-    has_16_bits = given and (
-        state.unrounded or any(is_narrow((floats or given)[i].dtype) for i in given)
-    )
-    master = MasterWeights(state.unrounded, given, ctx) if has_16_bits else None
+    has_16_bits = given and (state.unrounded or any(map(is_narrow, dtypes.values())))
+    master = MasterWeights(state.unrounded, ctx) if has_16_bits else None
     if floats is not None:
         floats = placement.inputs(floats, ctx.sparse) if placement else floats
         is_exact = master and any(link.exact_params for link in tx.walk())

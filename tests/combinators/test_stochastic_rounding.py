@@ -156,9 +156,8 @@ def test_a_state_with_master_weights_needs_converting():
 
 
 def test_it_needs_the_params():
-    params = draw(0, BF16)
     with pytest.raises(ValueError, match=r"Call update\(grads, state, params\)"):
-        ADAMW.update(params, ADAMW.init(params))
+        SGD.update(draw(1), SGD.init(draw(0, BF16)))
 
 
 def test_meta_gradients_pass_through_the_params_but_not_through_16_bit_slots():

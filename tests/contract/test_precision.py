@@ -33,8 +33,8 @@ def test_16_bit_leaves_compute_and_keep_their_state_in_float32(tx):
         chex.assert_trees_all_equal_shapes_and_dtypes(next_state, state)
         chex.assert_trees_all_equal_dtypes(updates, params)
         assert_close(updates, expected, rtol=1e-2, atol=1e-7)
-        # The loss itself sees 16-bit params.
-        rtol = 0.02 if calls_the_loss(tx) else 1e-5
+        # The loss itself sees 16-bit params, and `stochastic_rounding` asks for a 16-bit state.
+        rtol = 0.02 if calls_the_loss(tx) or has_link(tx, "stochastic_rounding") else 1e-5
         assert_close(next_state.links, wide_state.links, rtol, atol=1e-12)
         state = next_state
 

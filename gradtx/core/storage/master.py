@@ -49,14 +49,12 @@ def init_master_weights(plan: Plan) -> Any:
 class MasterWeights:
     """`State.unrounded` during one update."""
 
-    def __init__(self, trees: PyTree, given: Leaves, ctx: Context) -> None:
+    def __init__(self, trees: PyTree, ctx: Context) -> None:
         plan, self._ctx = ctx.plan, ctx
         self._views = {name: ctx.stored(tree) for name, tree in trees.items()}
         stored = {i: x for view in self._views.values() for i, x in view.present().items()}
         params, stochastic = ctx.params or {}, plan.leaves_with("rounds_stochastically")
-        narrow = [i for i, x in (params or given).items() if is_narrow(x.dtype)]
-        # Without the params, a 16-bit gradient may be for a 32-bit parameter that has no copy.
-        narrow = narrow if params else [*stored, *stochastic.intersection(narrow)]
+        narrow = [i for i in (params or stored) if not params or is_narrow(params[i].dtype)]
         stepped = [i for i in narrow if i in plan.leaves and _is_stepped(plan, i)]
         self._stored = {i: stored.get(i) for i in stepped if i not in stochastic}
         self._stochastic = stochastic.intersection(stepped)
@@ -90,8 +88,7 @@ class MasterWeights:
             held = [sparse[i].take(x) if i in sparse else x for x in (stored, params[i])]
             moves[i], total = _add(updates[i], *held)
             sums[i] = sparse[i].put(stored, total) if i in sparse else total
-        paths = self._ctx.plan.layout.paths if self._stochastic else []
-        rounded = {i: paths[i] for i in sorted(self._stochastic & updates.keys())}
+        rounded = {i: self._ctx.plan.layout.paths[i] for i in self._stochastic & updates.keys()}
         for i, key in leaf_keys(self._ctx.count, rounded).items() if rounded else ():
             param = sparse[i].take(params[i]) if i in sparse else params[i]
             moves[i] = rounded_move(updates[i], param, key)
