@@ -11,6 +11,7 @@ from gradtx.core.apply import apply_updates
 from gradtx.core.protocol import Transformation
 from gradtx.core.state import as_state
 from gradtx.core.step import apply_gradients
+from gradtx.core.storage.offload import is_on_host, to_device
 from gradtx.core.transformation import Foreign
 from gradtx.meta.inputs import as_optimizer, is_trainable
 from gradtx.meta.unconstrained import Learnable
@@ -23,6 +24,7 @@ class InnerOptimizer:
 
     def __init__(self, tx: Any, caller: str) -> None:
         self.tx = tx.optimizer if isinstance(tx, Learnable) else as_optimizer(tx, f"{caller}: tx")
+        self.tx = _without_offloading(self.tx)
 
     def takes(self, keyword: str) -> bool:
         """A link that takes anything, as optax's may, is given only what a line search needs."""
@@ -34,7 +36,8 @@ class InnerOptimizer:
     def start(self, params: PyTree, state: Any) -> Any:
         if isinstance(self.tx, Foreign):
             return self.tx.init_fn(_floats_of(params)) if state is None else state
-        return self.tx.init(params) if state is None else as_state(state, self.tx.name)
+        state = self.tx.init(params) if state is None else as_state(state, self.tx.name)
+        return to_device(state) if any(map(is_on_host, jax.tree.leaves(state))) else state
 
     def count(self, state: Any) -> Any:
         """The number of updates so far. optax's state may have several counts, or none."""
@@ -68,6 +71,14 @@ class InnerOptimizer:
         else:
             return *apply_gradients(self.tx, grads, state, params, **extra), None
         return apply_updates(params, updates), state, updates
+
+
+def _without_offloading(tx: Any) -> Any:
+    """A run's checkpoints are on the device, so its state is too. That changes no result."""
+    if tx.offloads:
+        return _without_offloading(tx.inner)
+    offloads = any(link.offloads for link in tx.walk())
+    return tx.with_children(list(map(_without_offloading, tx.children))) if offloads else tx
 
 
 def _is_count(x: Any) -> bool:

@@ -72,6 +72,16 @@ def test_with_shard_state(kind):
     assert share_on_one_device(state) < 0.26
 
 
+def test_a_derivative_through_a_loop_of_ones_own():
+    def end(wrap, rate):
+        return scan_train(wrap(gradtx.adam(rate)), draw(0), stack(draws(3)))[0]["b"].sum()
+
+    slopes = [
+        jax.grad(functools.partial(end, f))(0.1) for f in (gradtx.offload_state, gradtx.chain)
+    ]
+    assert_close(*slopes)
+
+
 def test_checkpoints(tmp_path):
     tx, gradients = gradtx.offload_state(ADAMW), draws(3, shapes=SHAPES)
     params, state = train(tx, draw(0, shapes=SHAPES), gradients[:2])

@@ -50,6 +50,8 @@ def share_on_one_device(tree):
 
 def same_sharding(a, b):
     def same(x, y):
-        return x.sharding.is_equivalent_to(y.sharding, x.ndim)
+        return x.sharding.with_memory_kind("device").is_equivalent_to(
+            y.sharding.with_memory_kind("device"), x.ndim
+        )
 
     return jax.tree.all(jax.tree.map(same, a, b))
