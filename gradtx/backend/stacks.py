@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -63,22 +63,27 @@ def map_over_devices(
     common: Any,
     pieces: Sequence[Stacks],
     axes: tuple[str, ...],
+    by_rows: Container[str],
 ) -> Stacks:
-    """`function(common, stacks)` on the pieces end to end, split between devices along `axes`."""
+    """`function(common, stacks)` on the pieces end to end, split between devices along `axes`.
+
+    The stacks that are named in `by_rows` are split by rows on their way.
+    """
     if not axes:
         return function(common, {k: jnp.concatenate([x[k] for x in pieces]) for k in pieces[0]})
     mesh, count = mesh_of(pieces), sum(len(next(iter(x.values()))) for x in pieces)
     devices = math.prod(mesh.shape[name] for name in axes)
     padding = -count % devices
 
-    def route(stack: Array) -> list[Any]:
+    def route(name: str, stack: Array) -> list[Any]:
         """The specs between that of the leaves and that of the devices.
 
         The first lets one exchange serve the whole stack. XLA moves one mesh axis at a time.
         """
-        # Replicas would else each get a copy of all the padding.
-        rows = axes if padding > count and stack.shape[1] % devices == 0 else _ANY
-        first = [jax.P(None, rows, _ANY)] if len(pieces) > 1 or padding else []
+        first = [jax.P(None, _ANY, _ANY)] if len(pieces) > 1 or padding else []
+        # With much padding, replicas would else each get a copy of it.
+        if (name in by_rows or padding > count) and stack.shape[1] % devices == 0:
+            first = [jax.P(None, axes, _ANY)]
         return [*first, *(jax.P(axes[:n], _ANY, _ANY) for n in range(1, len(axes)))]
 
     def moved(stack: Array, specs: list[Any]) -> Array:
@@ -86,9 +91,10 @@ def map_over_devices(
             stack = lax.with_sharding_constraint(stack, jax.NamedSharding(mesh, spec))
         return stack
 
-    def sent(xs: list[Array]) -> Array:
+    def sent(name: str) -> Array:
+        xs = [piece[name] for piece in pieces]
         stack = jnp.concatenate([*xs, jnp.zeros_like(xs[0], shape=(padding, *xs[0].shape[1:]))])
-        return moved(stack, route(stack))
+        return moved(stack, route(name, stack))
 
     mapped = jax.shard_map(
         function,
@@ -97,5 +103,5 @@ def map_over_devices(
         in_specs=(jax.P(), jax.P(axes)),
         out_specs=jax.P(axes),
     )
-    results = mapped(common, {k: sent([x[k] for x in pieces]) for k in pieces[0]})
-    return {k: moved(x, route(x)[::-1])[:count] for k, x in results.items()}
+    results = mapped(common, {k: sent(k) for k in pieces[0]})
+    return {k: moved(x, route(k, x)[::-1])[:count] for k, x in results.items()}

@@ -123,19 +123,22 @@ def _on_batch(
     def on_stacks(common: tuple[Any, Array], stacks: Stacks) -> Stacks:
         (rule, step), g = common, widen(stacks["g"])
         leaf = opened(Leaf({}, stacks, None, None, {}, step), g)
-        new = getattr(rule.in_dtype(g.dtype), method)(g, leaf)
-        if method == "refresh":
-            return {k: jnp.where(stacks["due"], x, stacks[k]) for k, x in new.items()}
-        return new
+        return getattr(rule.in_dtype(g.dtype), method)(g, leaf)
 
     given = list(map(pieces, members))
     ends = list(itertools.accumulate(len(x["g"]) for x in given))[:-1]
-    if due is not None:
-        given = [x | {"due": y} for x, y in zip(given, jnp.split(due, ends), strict=True)]
-    new = map_over_devices(on_stacks, members[0][:2], given, axes)
+    first = members[0]
+    # XLA knows no direct way between a split matrix and whole blocks of it.
+    is_tiled = given[0]["g"].shape != first.rule.weight_dimension_numbers.sizes(first.g.shape)
+    by_rows = {"result", *given[0]} - first.slots.keys() if is_tiled else set()
+    new = map_over_devices(on_stacks, (first.rule, first.step), given, axes, by_rows)
     cut = {k: jnp.split(x, ends) for k, x in new.items() if k != "due"}
     results = [{k: xs[n] for k, xs in cut.items()} for n in range(len(members))]
-    for x, result in zip(members, results, strict=True):
+    for n, (x, result) in enumerate(zip(members, results, strict=True)):
+        if method == "refresh":
+            result |= {
+                k: jnp.where(jnp.split(due, ends)[n], y, x.slots[k]) for k, y in result.items()
+            }
         if "result" in result:
             result["result"] = x.rule.join(result["result"], x.g.shape)
     return results, new

@@ -59,6 +59,15 @@ def test_steps_neighbours_and_leaves_round_independently():
     assert abs(correlations - np.eye(len(correlations))).max() < 4 / np.sqrt(SIZE)
 
 
+def test_rows_and_columns_round_independently():
+    params = jnp.ones((4, 256, 256), BF16)
+    ups = np.where(wide(step(SGD, params, SGD.init(params), params * -(2**-8))[0]) > 1, 1, -1)
+    shifted = [np.roll(ups, n, axis) for axis in range(3) for n in (1, 2)]
+    # A transpose leaves the diagonal in place.
+    products = [(ups * x).mean() for x in shifted] + [(ups * ups.mT).mean() - 1 / 256]
+    assert max(map(abs, products)) < 6 / np.sqrt(ups.size)
+
+
 def test_a_zero_step_moves_nothing_and_a_bad_one_shows():
     assert set(moved(0.3125, 0.0)) == {0.3125}
     assert set(moved(1.0, np.inf)) == {np.inf}

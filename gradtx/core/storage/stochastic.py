@@ -4,6 +4,8 @@ The random bits are a hash of the step, the leaf's path, the slot's name and the
 So they need no key in the state, and do not depend on how the arrays are sharded.
 """
 
+import functools
+import operator
 import zlib
 from typing import Any
 
@@ -57,10 +59,14 @@ def _mixed(x: Array) -> Array:
 
 def _random_bits(x: Array, key: Any, name: str) -> Array:
     sharding = jax.typeof(x).sharding if any(explicit_spec(x)) else None
-    index = jnp.zeros((), np.uint32)
-    for axis, size in enumerate(x.shape):
-        place = lax.broadcasted_iota(np.uint32, x.shape, axis, out_sharding=sharding)
-        index = index * jnp.uint32(size) + place
+    places = [
+        lax.broadcasted_iota(np.uint32, x.shape, axis, out_sharding=sharding)
+        for axis in range(x.ndim)
+    ]
+    # Work on one axis alone would become a vector, and XLA would merge the kernels that share it.
+    index = functools.reduce(operator.xor, places, jnp.zeros((), np.uint32))
+    for place in places[:-1]:
+        index = index * _GOLDEN + place
     of_step, of_path = key
     return _mixed(((index ^ of_path) + of_step) ^ _checksum(name))
 
