@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,7 +15,13 @@ from gradtx.backend.lowering import identity
 
 def _barrier(name: str, direction: Any) -> Callable[[Array], Array]:
     primitive = identity(name)
-    mlir.register_lowering(primitive, lambda _, x: [sdy.propagation_barrier(x, direction)])
+
+    def lowering(_: Any, x: Any) -> list[Any]:
+        # The older partitioner has no such barrier.
+        uses_shardy = jax.config.values.get("jax_use_shardy_partitioner", True)
+        return [sdy.propagation_barrier(x, direction) if uses_shardy else x]
+
+    mlir.register_lowering(primitive, lowering)
     ad.primitive_jvps[primitive] = lambda xs, tangents: (primitive.bind(*xs), tangents[0])
     return primitive.bind
 
