@@ -30,7 +30,10 @@ def kinds(tree):
     return {x.sharding.memory_kind for x in jax.tree.leaves(tree) if x.size >= 64}
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [k if k == "master weights" else pytest.param(k, marks=pytest.mark.exhaustive) for k in CASES],
+)
 def test_the_result_is_the_same_and_the_state_stays_on_the_host(name):
     inner, dtype = CASES[name]
     tx, params, gradients = (

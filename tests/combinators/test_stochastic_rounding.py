@@ -114,6 +114,7 @@ def test_a_run_resumes_bit_for_bit(tx):
     assert_close(train(tx, params, gradients[3:], state._asdict()), train(tx, start, gradients), 0)
 
 
+@pytest.mark.exhaustive
 def test_it_goes_inside_or_outside_quantize_state():
     params, gradients = draw(0, BF16, {"w": (64, 64)}), draws(2, BF16, {"w": (64, 64)})
     outside = gradtx.stochastic_rounding(gradtx.quantize_state(gradtx.adamw(0.01)))

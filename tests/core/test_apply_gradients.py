@@ -39,7 +39,9 @@ def applied(tx, params, gradients, wrap=lambda f: f):
     return params, state
 
 
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [np.float32, pytest.param(jnp.bfloat16, marks=pytest.mark.exhaustive)]
+)
 @pytest.mark.parametrize("name", CASES)
 def test_accumulation_in_any_place(name, dtype):
     gradients = draws(7, dtype)

@@ -45,7 +45,10 @@ def on_one_device(tx):
 
 
 @both_axis_types
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    [k if k == "two axes" else pytest.param(k, marks=pytest.mark.exhaustive) for k in LAYOUTS],
+)
 @pytest.mark.parametrize(
     "name", ["muon", *(pytest.param(k, marks=pytest.mark.exhaustive) for k in ("shampoo", "soap"))]
 )
@@ -73,6 +76,7 @@ def compiled_text(tx, params):
 
 @both_axis_types
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.exhaustive
 def test_a_device_has_a_quarter_of_the_products(name, kind):
     tx, whole = getattr(gradtx, name)(0.1), draw(0, shapes={f"w{n}": (8, 8) for n in range(4)})
     text = compiled_text(spread(tx, kind), place(whole, mesh_of(kind), jax.P("x")))
@@ -80,11 +84,13 @@ def test_a_device_has_a_quarter_of_the_products(name, kind):
 
 
 @pytest.mark.parametrize("name", ["shampoo", "soap"])
+@pytest.mark.exhaustive
 def test_a_refresh_is_one_conditional(name):
     assert len(re.findall(r" conditional\(", compiled_text(OPTIMIZERS[name], PARAMS))) == 1
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.exhaustive
 def test_a_leaf_in_a_batch_gets_what_it_gets_alone(name):
     alone = getattr(gradtx, name)
     options = {"eps": 0.3} if name == "muon" else {"relative_eps": 0.3, "update_every": 2}
@@ -99,6 +105,7 @@ def test_a_leaf_in_a_batch_gets_what_it_gets_alone(name):
 
 
 @both_axis_types
+@pytest.mark.exhaustive
 def test_a_meta_gradient_through_the_exchange(kind, x64):
     shapes = {f"w{n}": (4, 8) for n in range(3)}
     whole, gradients = draw(0, float, shapes), stack(draws(2, float, shapes))
