@@ -11,7 +11,7 @@ import optax
 import gradtx
 from benchmarks import torch_peer
 from benchmarks.gpu import cases
-from benchmarks.recipes import RECIPES
+from benchmarks.recipes import RECIPES, WINDOW
 from benchmarks.timing import Run, Table, check_agreement, race
 from benchmarks.trees import TREES, describe, random_tree
 
@@ -57,13 +57,13 @@ def _time(name, programs, start, grads, rounds):
             runs[lib, how] = Run(step, jax.tree.map(jnp.copy, start), init(start), grads)
     if torch_peer.has(name) and (name in RECIPES or name == "Muon in bfloat16"):
         runs["torch", "calls"] = torch_peer.TorchRun(name, start, grads)
-    turns = {k: x if k[1] == "loop" else functools.partial(_queued, x) for k, x in runs.items()}
-    ms = {key: total / STEPS for key, total in race(turns, rounds, 1).items()}
     if name in RECIPES and RECIPES[name].agrees:
-        check_agreement(
-            start, *(runs[lib, "calls"].params for lib in ("gradtx", "optax")), name, 0.01
-        )
-    return ms
+        pair = [runs[lib, "calls"] for lib in ("gradtx", "optax")]
+        for contestant in pair * WINDOW:
+            contestant()
+        check_agreement(start, *(contestant.params for contestant in pair), name)
+    turns = {k: x if k[1] == "loop" else functools.partial(_queued, x) for k, x in runs.items()}
+    return {key: total / STEPS for key, total in race(turns, rounds, 1).items()}
 
 
 def run(suite, trees, only=None, rounds=3):
@@ -100,4 +100,4 @@ def run(suite, trees, only=None, rounds=3):
             table.row(name, *cells)
         if ratios["calls"]:
             calls, loop = (f"{statistics.geometric_mean(x):.2f}" for x in ratios.values())
-            table.row("Geometric mean of the ten recipes", "", "", "", calls, "", "", loop)
+            table.row("Geometric mean of the float32 recipes", "", "", "", calls, "", "", loop)
