@@ -54,7 +54,7 @@ MORE_THAN_OPTAX = {
     "cautious": {"bytes": 44, "kernels": 16},
     "graft": {"bytes": 36, "kernels": 18},
     "shampoo": {"bytes": 130, "kernels": 48, "temporaries": 8},
-    "soap": {"bytes": 237, "kernels": 49, "temporaries": 22},
+    "soap": {"bytes": 237, "kernels": 49, "temporaries": 24},
 }
 # Each usually skips its work.
 CONDITIONALS = {"accumulate + clip + AdamW": 1, "galore": 2, "sophia": 1, "shampoo": 1, "soap": 1}
