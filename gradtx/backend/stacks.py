@@ -1,5 +1,6 @@
 """Working on a stack of matrices with each matrix on one device."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Container, Sequence
@@ -18,14 +19,17 @@ _ANY = jax.P.UNCONSTRAINED
 
 def free_explicit_axes(mesh: Any) -> tuple[str, ...]:
     """The Explicit axes that no enclosing `vmap` is split along. Only `shard_map` tells them."""
-    taken: list[str] = []
+    if not mesh.explicit_axes:
+        return ()
+    free: list[str] = []
 
     def look() -> None:
-        taken.extend(jax.sharding.get_abstract_mesh().manual_axes)
+        free.extend(jax.sharding.get_abstract_mesh().manual_axes)
 
-    if mesh.explicit_axes:
+    # Newer versions of JAX refuse the call when no axis is free.
+    with contextlib.suppress(ValueError):
         jax.eval_shape(jax.shard_map(look, mesh=mesh, in_specs=(), out_specs=None))
-    return tuple(name for name in mesh.explicit_axes if name in taken)
+    return tuple(name for name in mesh.explicit_axes if name in free)
 
 
 def with_auto_axes(function: Callable[[Any], Any], tree: Any, like: Any) -> Any:

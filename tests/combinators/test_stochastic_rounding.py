@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import gradtx
@@ -137,6 +136,7 @@ def test_flax_applies_the_same_updates():
     params, gradients = draw(0, BF16), draws(3, BF16)
     expected = train(ADAMW, params, gradients)[0]
     state = TrainState.create(apply_fn=None, params=params, tx=ADAMW)
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     model = nnx.Dict({k: nnx.Param(jnp.asarray(x)) for k, x in params.items()})
     optimizer = nnx.Optimizer(model, ADAMW, wrt=nnx.Param)
     for grads in gradients:
