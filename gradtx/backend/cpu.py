@@ -6,7 +6,7 @@
 | copies a buffer whose old value another kernel may still read | `after` |
 | keeps every leaf's temporaries alive at once | `in_turns` |
 | stores whatever goes into a plain sum | `squares_along`, `fused_reduce` |
-| repeats a quantized slot's encoding for each of its readers | `in_a_branch` |
+| repeats a slot's encoding for each reader, and copies a history to write one row | `in_a_branch` |
 | hangs on several batched decompositions at once | `decompose`, `one_after_another` |
 """
 
@@ -158,12 +158,7 @@ def in_a_branch(step: Callable[[], tuple[Any, ...]], true: Array, slots: Arrays)
     def skipped() -> Any:
         return slots, *jax.tree.map(jnp.zeros_like, jax.eval_shape(step)[1:])
 
-    return needless_unless(true, step, skipped)
-
-
-def needless_unless(flag: Array, compute: Callable[[], Any], skipped: Callable[[], Any]) -> Any:
-    """`compute()`, which gives `skipped()` if the flag is false. A CPU runs a branch in place."""
-    return lax.platform_dependent(cpu=lambda: lax.cond(flag, compute, skipped), default=compute)
+    return lax.platform_dependent(cpu=lambda: lax.cond(true, step, skipped), default=step)
 
 
 # Reductions that store nothing of an array's size

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Literal, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
 
 _ELEMENTWISE_NAMES = """
 abs acos acosh add and asin asinh atan atan2 atanh batched bessel_i0e bessel_i1e
@@ -47,6 +48,12 @@ def mixes(
     shapes = {var.aval.shape for var, flag in zip(jaxpr.invars, flags, strict=True) if flag}
     kinds = [_Kind.PART if flag else _Kind.WHOLE for flag in flags]
     return _Kind.MIXED in _Reader(shapes - {()}, declared_elementwise).results(jaxpr, kinds)
+
+
+def reads_its_argument(function: Callable[[Any], Any], x: Any) -> bool:
+    """Whether any result of `function(x)` is computed from the array x."""
+    jaxpr = jax.make_jaxpr(function)(x).jaxpr
+    return any(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1])
 
 
 class _Reader(NamedTuple):

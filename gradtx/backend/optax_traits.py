@@ -12,8 +12,9 @@ import numpy as np
 
 _GRADIENTS = """
 adaptive_grad_clip add_decayed_weights add_noise centralize clip clip_by_block_rms
-clip_by_global_norm identity keep_params_nonnegative normalize_by_update_norm reduce_on_plateau
-scale_by_param_block_norm scale_by_param_block_rms scale_by_trust_ratio zero_nans"""
+clip_by_global_norm differentially_private_aggregate identity keep_params_nonnegative
+normalize_by_update_norm reduce_on_plateau scale_by_param_block_norm scale_by_param_block_rms
+scale_by_trust_ratio zero_nans"""
 _DIRECTIONS = """
 ema scale_by_adadelta scale_by_adam scale_by_adamax scale_by_adan scale_by_amsgrad scale_by_belief
 scale_by_factored_rms scale_by_lbfgs scale_by_lion scale_by_novograd scale_by_radam scale_by_rms
@@ -48,6 +49,25 @@ def stages(update: Any) -> list[str | None]:
         case "scale_by_schedule", {"step_size_fn": schedule}:
             return ["step" if _factory(schedule) == "scale_by_learning_rate" else "factor"]
     return [_RETURNS.get(factory)]
+
+
+def takes_examples(update: Any) -> bool:
+    """Whether it is DP-SGD's aggregation, or a chain that starts with that."""
+    held = inspect.getclosurevars(update).nonlocals if _factory(update) else {}
+    match _factory(update), held:
+        case "chain", {"update_fns": [first, *_]}:
+            return takes_examples(first)
+        case "with_extra_args_support", {"tx": tx}:
+            return takes_examples(tx.update)
+    return _factory(update) == "differentially_private_aggregate"
+
+
+def lookahead_arguments(update: Any) -> dict[str, Any] | None:
+    """The arguments of `optax.lookahead`, if that made this function."""
+    if _factory(update) != "lookahead":
+        return None
+    held = inspect.getclosurevars(update).nonlocals
+    return {k: held[k] for k in ("fast_optimizer", "sync_period", "slow_step_size", "reset_state")}
 
 
 def _factory(function: Any) -> str | None:

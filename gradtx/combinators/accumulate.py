@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,44 +13,45 @@ from gradtx.combinators.gate import update_state_if, updates_if
 from gradtx.combinators.records import in_stored_form
 from gradtx.core.context import Context
 from gradtx.core.functions import call_on_trees
-from gradtx.core.module.base import data, static
+from gradtx.core.module.base import data, required, static
 from gradtx.core.module.fields import as_dtype, hyper
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
 from gradtx.core.state import State
 from gradtx.core.storage.stochastic import rounded_slot
 from gradtx.core.storage.vectors import PerLeaf, elements, new_vector
-from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.transformation import GradientTransformation, Inner, as_transformation
 from gradtx.core.trees.layout import Leaves
 from gradtx.core.trees.leaves import fill_like, storage_dtype
 from gradtx.numerics import cast, increment, is_narrow, widen, working_dtype, zero_where
+from gradtx.typing import Hyper
 
 
 class MultiSteps(GradientTransformation):
-    """Gathers k gradients, then makes one update of `opt`. The updates in between are zeros.
+    """Gradient accumulation: gathers k gradients, and then makes one update of `opt`.
 
-    A gradient of `None` adds nothing. A leaf that has none at a window's last call sits that update
-    out, and what it had gathered goes into its next one.
+    The updates in between are zeros. A gradient of `None` adds nothing. A leaf that has none at a
+    window's last call is not updated, and what it had gathered goes into its next update.
 
     Args:
         opt: The transformation. Its schedules count its own updates.
         every_k_schedule: k, or a function from the number of `opt`'s updates to k.
-        use_grad_mean: Whether `opt` sees the window's mean or its sum.
+        use_grad_mean: Whether `opt` sees the mean of the k gradients, and not their sum.
         should_skip_update_fn: A function `(grads, gradient_step, params) -> (skip, info)`, such as
-            `skip_not_finite`. A skipped gradient is not counted. `info` is kept as `skip_state`.
-        accumulator_dtype: The type of the running total. The default is each leaf's own, and at
-            least 32 bits.
+            `skip_not_finite`. A skipped gradient is not counted. `info` is kept as
+            `state.skip_state`.
+        accumulator_dtype: The type of the running total. The default has at least 32 bits.
 
-    >>> tx = gradtx.MultiSteps(gradtx.sgd(1.0), 2)
-    >>> first, state = tx.update(1.0, tx.init(0.0))
-    >>> second, state = tx.update(3.0, state)
-    >>> float(first), float(second), bool(tx.has_updated(state))
-    (0.0, -2.0, True)
+    Examples:
+        >>> tx = gradtx.MultiSteps(gradtx.sgd(1.0), 2)
+        >>> first, state = tx.update(1.0, tx.init(0.0))
+        >>> second, state = tx.update(3.0, state)
+        >>> float(first), float(second), bool(tx.has_updated(state))
+        (0.0, -2.0, True)
     """
 
-    opt: GradientTransformation = data(convert=as_transformation)
-    every_k_schedule: Hyper = hyper(at_least=1, whole=True)
+    opt: Inner = required(data(convert=as_transformation))
+    every_k_schedule: Hyper = required(hyper(at_least=1, whole=True))
     use_grad_mean: bool = static(True)
     should_skip_update_fn: Callable[..., tuple[Array, Any]] | None = static(None)
     accumulator_dtype: DTypeLike | None = static(None, convert=as_dtype)
@@ -60,7 +60,7 @@ class MultiSteps(GradientTransformation):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if any(link.per_example for link in self.opt.walk()):
+        if self.opt.has("per_example"):
             raise ValueError(
                 "MultiSteps cannot gather each example's gradient. Aggregate them first, as in "
                 "chain(differentially_private_aggregate(...), MultiSteps(sgd(...), k))."
@@ -155,8 +155,8 @@ class MultiSteps(GradientTransformation):
             return jnp.asarray(False), None
         ask = self.should_skip_update_fn
         skip, info = call_on_trees(lambda g, p: ask(g, ctx.count, p), grads, ctx)
-        message = "MultiSteps: should_skip_update_fn must return one bool first."
-        chex.assert_rank(skip, 0, custom_message=message, exception_type=ValueError)
+        if jnp.ndim(skip):
+            raise ValueError("MultiSteps: should_skip_update_fn must return one bool first.")
         return jnp.asarray(skip, bool), info
 
 

@@ -11,9 +11,9 @@ from jax import Array
 from gradtx.core.context import Context
 from gradtx.core.effects import check_is_direction
 from gradtx.core.functions import call_on_leaves, refuse_stacked
-from gradtx.core.module.base import data, static
+from gradtx.core.module.base import data, required, static
 from gradtx.core.module.fields import hyper
-from gradtx.core.module.hyper import Hyper, Schedule, is_setting, value_at
+from gradtx.core.module.hyper import Schedule, is_setting, value_at
 from gradtx.core.protocol import Node
 from gradtx.core.storage.slots import replacing
 from gradtx.core.transformation import GradientTransformation, as_transformation
@@ -22,34 +22,40 @@ from gradtx.core.trees.leaves import fill_like
 from gradtx.numerics import cast, safe_divide, widen, widest_real_dtype, working_dtype
 from gradtx.rules.adaption import adapted_rate
 from gradtx.rules.scaling import ASCENT_HINT
+from gradtx.typing import Hyper
 
 
 class adapt_learning_rate(GradientTransformation):
-    """Steps along `direction` at a rate that rises while gradients agree and falls when they clash.
+    """Steps along a direction, at a learning rate that rises while the gradients agree.
 
-    Before each step, rate ← rate·(1 + α·cos(g, d)), where d is the previous step's direction.
-    Without `normalized`, rate ← rate + α·⟨g, d⟩, which is hypergradient descent (Baydin et al.,
-    2018). A change that would take the rate to 0 or below halves it instead.
+        rate ← rate·(1 + lr_alpha·cos(g, d)),   or without `normalized` rate + lr_alpha·⟨g, d⟩
+
+    d is the previous step's direction. The second form is hypergradient descent. A change that
+    would take the rate to 0 or below halves it instead.
 
     Args:
-        direction: A transformation with no rate of its own, such as `scale_by_adam()`.
-        learning_rate: The starting rate. Replacing it restarts the adaption from the new value. A
+        direction: A transformation with no learning rate of its own, such as `scale_by_adam()`.
+        learning_rate: The first rate. Replacing it restarts the adaptation from the new value. A
             schedule multiplies the adapted rate by its own change from step to step.
-        lr_alpha: α.
+        lr_alpha: How fast the rate adapts.
         normalized: Whether to use the cosine, which does not depend on the gradient's scale.
         per_leaf: Whether each leaf has a rate of its own.
 
-    >>> tx = gradtx.adapt_learning_rate(gradtx.identity(), 1.0, lr_alpha=0.5)
-    >>> _, state = tx.update(2.0, tx.init(0.0))
-    >>> _, state = tx.update(2.0, state)
-    >>> float(gradtx.get_hyperparameter(tx, "learning_rate", state))
-    1.5
+    Examples:
+        >>> tx = gradtx.adapt_learning_rate(gradtx.identity(), 1.0, lr_alpha=0.5)
+        >>> _, state = tx.update(2.0, tx.init(0.0))
+        >>> _, state = tx.update(2.0, state)
+        >>> float(gradtx.get_hyperparameter(tx, "learning_rate", state))
+        1.5
+
+    References:
+        Baydin et al., 2018, https://arxiv.org/abs/1703.04782
     """
 
-    direction: GradientTransformation = data(
-        convert=lambda tx: check_is_direction(as_transformation(tx))
+    direction: GradientTransformation = required(
+        data(convert=lambda tx: check_is_direction(as_transformation(tx)))
     )
-    learning_rate: Hyper = hyper(at_least=0, hint=ASCENT_HINT)
+    learning_rate: Hyper = required(hyper(at_least=0, hint=ASCENT_HINT))
     lr_alpha: Hyper = hyper(0.01, at_least=0)
     _: KW_ONLY
     normalized: bool = static(True)
@@ -66,7 +72,7 @@ class adapt_learning_rate(GradientTransformation):
     def flips_sign(self) -> bool | None:
         return True
 
-    def current_value(self, field: str, state: Any, count: Array) -> Hyper:
+    def current_value(self, field: str, state: Any, count: Array) -> Any:
         if field != "learning_rate":
             return super().current_value(field, state, count)
         rates, bases = Layout(state["rate"]), Layout(state["base"]).leaves
@@ -125,7 +131,7 @@ class adapt_learning_rate(GradientTransformation):
         """The leaves that share each rate, by the rate's position in its tree."""
         return {i: {i: leaf} for i, leaf in leaves.items()} if self.per_leaf else {0: leaves}
 
-    def _setting(self, field: str, key: int, ctx: Context) -> Hyper:
+    def _setting(self, field: str, key: int, ctx: Context) -> Any:
         value = Layout(getattr(self, field), is_setting)
         if not self.per_leaf or value.paths == [()]:
             return value.tree
@@ -140,7 +146,7 @@ class adapt_learning_rate(GradientTransformation):
         return ctx.stored(node.state["previous"]), rates, bases
 
 
-def _rebased(rate: Array, base: Array, setting: Hyper, count: Array) -> Array:
+def _rebased(rate: Array, base: Array, setting: Any, count: Array) -> Array:
     """The adapted rate, now that `learning_rate` has gone from `base` to its present value."""
     now = jnp.asarray(value_at(setting, count), rate.dtype)
     if isinstance(setting, Schedule):

@@ -7,32 +7,38 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx.combinators.linesearch import Line, LineSearch, excess
-from gradtx.core.module.base import static
+from gradtx.core.module.base import required, static
 from gradtx.core.module.fields import hyper, integer
-from gradtx.core.module.hyper import Hyper
 from gradtx.numerics import safe_power, straight_through
+from gradtx.typing import Hyper
 
 
 class scale_by_backtracking_linesearch(LineSearch):
-    """Shrinks the rate until the loss falls enough (Armijo, 1966).
+    """Shrinks the step until the loss falls enough, by Armijo's condition.
 
-    It needs `update(..., value=, grad=, value_fn=)`: the loss, `jax.grad`'s result, and the loss
-    as a function of the params. Further keyword arguments go to `value_fn`.
+        f(α) ≤ (1 + rtol)·f(0) + slope_rtol·α·f′(0) + atol
+
+    f(α) is the loss after α times the input step. It needs `update(..., value=, grad=, value_fn=)`:
+    the loss, its gradient, and the loss as a function of the params. Further keyword arguments go
+    to `value_fn`.
 
     Args:
-        max_backtracking_steps: How often the rate may shrink. Then the last one is taken, or 0 if
-            its loss is not finite.
-        slope_rtol: The condition is f(rate) ≤ (1 + rtol)·f(0) + slope_rtol·rate·f'(0) + atol.
-        decrease_factor: What a failed rate is multiplied by.
-        increase_factor: The first trial is the previous step's rate times this.
+        max_backtracking_steps: How often α may shrink. Then the last one is taken, or 0 if its loss
+            is not finite.
+        slope_rtol: The share of the predicted decrease that must be reached.
+        decrease_factor: What α is multiplied by after a failure.
+        increase_factor: The first trial is the previous step's α times this.
         max_learning_rate: The largest first trial.
-        atol: See `slope_rtol`.
-        rtol: See `slope_rtol`.
+        atol: The absolute tolerance.
+        rtol: The relative tolerance.
         store_grad: Whether to keep the new point's gradient, for `value_and_grad_from_state`.
         verbose: Whether to print failures.
+
+    References:
+        Armijo, 1966, https://doi.org/10.2140/pjm.1966.16.1
     """
 
-    max_backtracking_steps: int = integer(at_least=0)
+    max_backtracking_steps: int = required(integer(at_least=0))
     slope_rtol: Hyper = hyper(1e-4, at_least=0)
     decrease_factor: Hyper = hyper(0.8, at_least=0, at_most=1)
     increase_factor: Hyper = hyper(1.5, at_least=0, infinite=True)

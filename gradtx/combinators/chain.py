@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gradtx.core.context import Context
-from gradtx.core.module.base import data, static
+from gradtx.core.module.base import data, required, static
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation, as_transformation
@@ -18,11 +18,13 @@ def as_transformations(links: Iterable[Any]) -> tuple[GradientTransformation, ..
 class Chain(GradientTransformation):
     """Each link's output is the next one's gradient."""
 
-    links: tuple[GradientTransformation, ...] = data(convert=as_transformations)
+    links: tuple[GradientTransformation, ...] = required(data(convert=as_transformations))
     title: str = static("chain")
     names: tuple[str, ...] | None = static(None)
     aliases: tuple[tuple[str, str], ...] = static(())
     """Pairs of a `link.field` and the name that this optimizer has for it."""
+    shared: tuple[str, ...] = static(())
+    """The arguments of this optimizer that several of its links hold."""
 
     supports_sparse = sequential = True
 
@@ -69,20 +71,29 @@ class Chain(GradientTransformation):
 
 
 def chain(*args: Any) -> GradientTransformation:
-    """Applies transformations one after another. Any `(init, update)` pair may be among them.
+    """Applies transformations one after another.
 
-    The state is keyed by the links' names, and a link without state has no entry. So adding
-    clipping to a recipe leaves its checkpoints valid.
+    The state is keyed by the links' names, and a link without state has no entry. So a checkpoint
+    stays valid when you add clipping to a recipe.
 
-    >>> tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.adamw(1e-3))
-    >>> list(tx.init({"w": jnp.ones(3)}).links)
-    ['scale_by_adam']
+    Args:
+        *args: The transformations, or links. optax's will do, and so will any `(init, update)`
+            pair.
+
+    Examples:
+        >>> tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.adamw(1e-3))
+        >>> list(tx.init({"w": jnp.ones(3)}).links)
+        ['scale_by_adam']
     """
     return Chain(args)
 
 
 def named_chain(*args: tuple[str, Any]) -> GradientTransformation:
-    """A `chain` of `(name, transformation)` pairs. `state[name]` holds that link's state."""
+    """A `chain` whose links have names. `state[name]` holds that link's state.
+
+    Args:
+        *args: Pairs of a name and a transformation.
+    """
     if not all(isinstance(a, tuple | list) and len(a) == 2 and isinstance(a[0], str) for a in args):
         raise ValueError("named_chain: each argument must be a (name, transformation) pair.")
     names = tuple(name for name, _ in args)

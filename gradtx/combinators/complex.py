@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from gradtx.core.context import Context
 from gradtx.core.functions import refuse_stacked
 from gradtx.core.leaf import Leaf
-from gradtx.core.module.base import data
+from gradtx.core.module.base import data, required
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
 from gradtx.core.rule import Rule
@@ -69,7 +69,7 @@ def _for_each_part(rule: Rule) -> Rule:
 class _ForEachPart(Rule):
     """A rule's maths, mapped over the first axis of a leaf's arrays."""
 
-    rule: Any = data()
+    rule: Any = required(data())
 
     @property
     def name(self) -> str:

@@ -10,28 +10,28 @@ from gradtx.combinators.counts import as_counted
 from gradtx.combinators.gate import update_state_if, updates_if
 from gradtx.core.context import Context
 from gradtx.core.effects import Effect
-from gradtx.core.module.base import data, static
+from gradtx.core.module.base import data, required, static
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
-from gradtx.core.transformation import GradientTransformation
+from gradtx.core.transformation import GradientTransformation, Inner
 from gradtx.core.trees.layout import Leaves
 from gradtx.numerics import widen
 
 
 class conditionally_mask(GradientTransformation):
-    """Applies `inner` when `should_transform_fn(step)` holds, and else outputs zeros.
+    """Applies `inner` on some steps, and outputs zeros on the others.
 
-    `step` counts all calls, from 0; `inner` counts its own. With `forward_extra_args` the function
-    gets the keyword arguments of `update` too.
+    `inner` counts only the steps on which it runs.
 
-    >>> tx = gradtx.conditionally_mask(gradtx.sgd(1.0), lambda step: step % 2 == 1)
-    >>> first, state = tx.update(1.0, tx.init(0.0))
-    >>> float(first), float(tx.update(1.0, state)[0])
-    (0.0, -1.0)
+    Examples:
+        >>> tx = gradtx.conditionally_mask(gradtx.sgd(1.0), lambda step: step % 2 == 1)
+        >>> first, state = tx.update(1.0, tx.init(0.0))
+        >>> float(first), float(tx.update(1.0, state)[0])
+        (0.0, -1.0)
     """
 
-    inner: GradientTransformation = data(convert=as_counted)
-    should_transform_fn: Callable[..., Array] = static()
+    inner: Inner = required(data(convert=as_counted))
+    should_transform_fn: Callable[..., Array] = required(static())
     forward_extra_args: bool = static(False)
 
     supports_sparse = skips_steps = usually_skips = True
@@ -52,7 +52,7 @@ class conditionally_mask(GradientTransformation):
 
 
 class conditionally_transform(conditionally_mask):
-    """Like `conditionally_mask`, but on the other steps its input passes unchanged.
+    """Applies `inner` on some steps, and passes the input on unchanged on the others.
 
     A `freeze` inside holds its leaves still on the steps that apply it, and only on those.
     """

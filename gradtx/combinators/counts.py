@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array
 
 from gradtx.core.context import Context
-from gradtx.core.module.base import data, static
+from gradtx.core.module.base import data, required, static
 from gradtx.core.protocol import Node
 from gradtx.core.storage.vectors import PerLeaf, elements, new_vector
-from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.transformation import GradientTransformation, Inner, as_transformation
 from gradtx.core.trees.layout import Leaves
 from gradtx.numerics import increment
 
@@ -18,11 +18,11 @@ from gradtx.numerics import increment
 class count_per_leaf(GradientTransformation):
     """Gives each leaf its own step number t, which stands still while its gradient is `None`.
 
-    Bias correction then suits a leaf that joins late, as in torch. Schedules still read the
+    Bias correction is then right for a leaf that joins late, as in torch. Schedules still read the
     number of updates of the whole tree.
     """
 
-    inner: GradientTransformation = data(convert=as_transformation)
+    inner: Inner = required(data(convert=as_transformation))
 
     supports_sparse = True
     stateful = True
@@ -58,7 +58,7 @@ def _counted(grads: Leaves, state: Any, ctx: Context) -> Context:
 class Counted(GradientTransformation):
     """Gives `inner` the number of its own updates, where an outer link may skip or restart it."""
 
-    inner: GradientTransformation = data(convert=as_transformation)
+    inner: Inner = required(data(convert=as_transformation))
     period: int | None = static(None)
     """The number of updates after which it is restarted."""
 

@@ -11,7 +11,7 @@ from gradtx.combinators.chain import chain
 from gradtx.core.context import Context
 from gradtx.core.effects import as_returns
 from gradtx.core.functions import call_on_leaves, call_on_trees, from_tree
-from gradtx.core.module.base import static
+from gradtx.core.module.base import required, static
 from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation
 from gradtx.core.trees.layout import Leaves
@@ -19,7 +19,7 @@ from gradtx.numerics import widen
 
 
 class _Function(GradientTransformation):
-    f: Callable[[Any, Any], Any] = static()
+    f: Callable[[Any, Any], Any] = required(static())
     _: KW_ONLY
     returns: str | None = static(None, convert=as_returns)  # type: ignore[misc]
 
@@ -27,9 +27,15 @@ class _Function(GradientTransformation):
 
 
 class stateless(_Function):
-    """The link that outputs `f(updates, params)`. `params` is `None` if `update` got none.
+    """Makes a transformation from a function of whole trees.
 
-    `returns` declares whether that is a "step", a "direction" or a "gradient", as for a `Rule`.
+    Args:
+        f: A function `(updates, params) -> updates`. `params` is `None` if `update` got none.
+
+    Examples:
+        >>> tx = gradtx.stateless(lambda g, p: gradtx.tree.scale(2, g))
+        >>> float(tx.update(3.0, tx.init(0.0))[0])
+        6.0
     """
 
     couples_leaves = True
@@ -40,7 +46,11 @@ class stateless(_Function):
 
 
 class stateless_with_tree_map(_Function):
-    """The link that outputs `f(update, param)` for each leaf. `returns` is that of `stateless`."""
+    """Makes a transformation from a function of one leaf.
+
+    Args:
+        f: A function `(update, param) -> update`. `param` is `None` if `update` got no params.
+    """
 
     def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
         def call(grad: Leaves, param: Leaves) -> Array:
@@ -63,5 +73,9 @@ class _IgnoredArguments(GradientTransformation):
 
 
 def with_extra_args_support(tx: Any) -> GradientTransformation:
-    """`tx`, ignoring the keyword arguments of `update` that it has no use for."""
+    """Makes a transformation ignore the keyword arguments of `update` that it has no use for.
+
+    Args:
+        tx: The transformation.
+    """
     return chain(tx, _IgnoredArguments())

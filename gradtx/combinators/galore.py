@@ -11,9 +11,8 @@ from gradtx.core.effects import check_is_direction
 from gradtx.core.functions import refuse_stacked
 from gradtx.core.module.base import data, static
 from gradtx.core.module.fields import hyper, integer
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.protocol import Node
-from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.transformation import GradientTransformation, Inner, as_transformation
 from gradtx.core.trees.layout import Leaves
 from gradtx.core.trees.leaves import fill_like
 from gradtx.linalg import adjoint, exact_matmul, svd
@@ -27,6 +26,7 @@ from gradtx.numerics import (
 )
 from gradtx.rules.adam import scale_by_adam
 from gradtx.rules.matrices import DimensionNumbers, HasMatrices, as_matrix_axes
+from gradtx.typing import Hyper
 
 _NO_DERIVATIVE = (
     "GaLore cannot be differentiated through its gradients, since singular vectors have no "
@@ -39,23 +39,24 @@ def _as_base(tx: Any) -> GradientTransformation:
 
 
 class scale_by_galore(HasMatrices):
-    """GaLore (Zhao et al., 2024): `base_optimizer` sees each matrix's gradient at a low rank.
+    """GaLore's direction: output = scale·P·base_optimizer(Pᵀ·G).
+
+    P holds the leading singular vectors of a recent gradient G.
 
     Args:
-        rank: How many singular vectors the longer side is projected onto.
-        update_proj_gap: They are found at the first step, and then at this interval.
-        scale: Multiplies the projected leaves' outputs.
+        scale: A factor on the projected leaves' outputs.
         base_optimizer: A direction that needs no params. The default is `scale_by_adam()`.
-        weight_dimension_numbers: The axes of each leaf's matrices. By default, leaves of two axes
-            are projected, and the others reach `base_optimizer` whole.
-        stacked: Which leaves begin with an axis of layers or experts, as a mask. In the place of
-            `True`, a number counts such leading axes, and in `by_path` a tuple names them.
+        weight_dimension_numbers: The `DimensionNumbers` of each leaf. By default, the leaves of two
+            axes are projected, and the others reach `base_optimizer` whole.
+
+    References:
+        Zhao et al., 2024, https://arxiv.org/abs/2403.03507
     """
 
     rank: int = integer(128)
     update_proj_gap: int = integer(200)
     scale: Hyper = hyper(1.0, at_least=0)
-    base_optimizer: GradientTransformation = data(None, convert=_as_base)
+    base_optimizer: Inner = data(None, convert=_as_base)
     weight_dimension_numbers: Any = static(None, convert=lambda x: as_matrix_axes(x, "plain"))
 
     returns = "direction"

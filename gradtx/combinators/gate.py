@@ -41,7 +41,7 @@ def _prefers_a_select(ctx: Context) -> bool:
         return False  # A select would touch all rows, and a line search costs whole passes.
     outer = [plan.tx for plan in ctx.plan.ancestors()[:-1]]
     # A conditional would need all of an offloaded state on the device at once.
-    offloads = any(link.offloads for link in outer[0].walk())
+    offloads = outer[0].has("offloads")
     return offloads or not any(link.usually_skips for link in (outer[-1], *ctx.plan.tx.walk()))
 
 

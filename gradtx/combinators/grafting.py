@@ -7,12 +7,12 @@ from jax import Array
 
 from gradtx.core.effects import Effect, ask_for_returns
 from gradtx.core.leaf import Leaf
-from gradtx.core.module.base import FieldError, data, static
+from gradtx.core.module.base import FieldError, data, required, static
 from gradtx.core.module.fields import hyper
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
-from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.transformation import Inner, as_transformation
 from gradtx.numerics import norm, safe_divide, sign, total, whole_size
+from gradtx.typing import Hyper
 
 
 def _or_declare(tx: Rule) -> str:
@@ -21,19 +21,29 @@ def _or_declare(tx: Rule) -> str:
 
 
 class graft(Rule):
-    """`inner`'s output, with each leaf at the length of `magnitude`'s (Agarwal et al., 2020).
+    """Gives `inner`'s direction the length of another optimizer's step, leaf by leaf.
 
-    So a new direction can use a rate and a schedule that were tuned for another optimizer. If
-    `magnitude` has a learning rate and `inner` is a bare direction, the result is negated, to be
-    a step. `flip` overrides that, and is needed where it cannot be told, as for optax's links.
+        output = inner(g)·‖magnitude(g)‖ / ‖inner(g)‖
 
-    >>> tx = gradtx.graft(gradtx.scale_by_sign(), gradtx.sgd(0.5))
-    >>> print(tx.update(jnp.array([2.0, -14.0]), tx.init(jnp.zeros(2)))[0].round(3))
-    [-5.  5.]
+    So a new direction can use a learning rate and a schedule that were tuned for another optimizer.
+
+    Args:
+        inner: The transformation that gives the direction.
+        magnitude: The transformation that gives the length.
+        flip: Whether to negate the result. By default it is negated if `magnitude` has a learning
+            rate and `inner` has none. It is needed if either does not declare that.
+
+    Examples:
+        >>> tx = gradtx.graft(gradtx.scale_by_sign(), gradtx.sgd(0.5))
+        >>> print(tx.update(jnp.array([2.0, -14.0]), tx.init(jnp.zeros(2)))[0].round(3))
+        [-5.  5.]
+
+    References:
+        Agarwal et al., 2020, https://arxiv.org/abs/2002.11803
     """
 
-    inner: GradientTransformation = data(convert=as_transformation)
-    magnitude: GradientTransformation = data(convert=as_transformation)
+    inner: Inner = required(data(convert=as_transformation))
+    magnitude: Inner = required(data(convert=as_transformation))
     _: KW_ONLY
     flip: bool | None = static(None)
 
@@ -70,19 +80,22 @@ class graft(Rule):
 
 
 class cautious(Rule):
-    """`inner`'s output, without the elements that go against the gradient (Liang et al., 2024).
+    """Drops the elements of `inner`'s output that disagree in sign with the gradient.
 
-    The others are divided by their share of the leaf, which counts as at least `eps`. To keep
-    weight decay out of it, wrap the direction, as in `cautious(scale_by_adam())`.
+        output = agrees·inner(g) / max(mean(agrees), eps),   leaf by leaf
+
+    To keep weight decay out of it, wrap only the direction, as in `cautious(scale_by_adam())`.
 
     Args:
         inner: An optimizer or a direction.
-        eps: See above.
-        makes_steps: Whether `inner` points downhill. It is needed only where that cannot be told,
-            as for optax's transformations.
+        makes_steps: Whether `inner` points downhill. It is needed only if `inner` does not declare
+            that.
+
+    References:
+        Liang et al., 2024, https://arxiv.org/abs/2411.16085
     """
 
-    inner: GradientTransformation = data(convert=as_transformation)
+    inner: Inner = required(data(convert=as_transformation))
     eps: Hyper = hyper(1e-3, at_least=0)
     _: KW_ONLY
     makes_steps: bool | None = static(None)

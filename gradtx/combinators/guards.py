@@ -10,35 +10,39 @@ from gradtx.backend.shards import spanned_axes
 from gradtx.combinators.gate import update_state_if, updates_if
 from gradtx.core.context import Context
 from gradtx.core.functions import call_on_leaves
-from gradtx.core.module.base import data
+from gradtx.core.module.base import data, required
 from gradtx.core.module.fields import hyper
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
-from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.transformation import GradientTransformation, Inner, as_transformation
 from gradtx.core.trees.layout import Leaves
 from gradtx.numerics import increment
 from gradtx.numerics.derivatives import cond
 from gradtx.numerics.reductions import count_not_finite
-from gradtx.tree import PyTree, all_finite, global_norm
-from gradtx.tree.reductions import add_leaves
+from gradtx.pytrees import PyTree, all_finite, global_norm
+from gradtx.pytrees.reductions import add_leaves
+from gradtx.typing import Hyper
 
 
 class apply_if_finite(GradientTransformation):
-    """Skips a step whose gradient holds a NaN or an infinity: zero updates, and `inner` unchanged.
+    """Skips a step whose gradient holds a NaN or an infinity.
 
-    After `max_consecutive_errors` skips in a row it lets the bad gradient through, so that a run
-    which has diverged shows it. The state has `notfinite_count` (in a row), `total_notfinite` and
-    `last_finite`.
+    The updates are then zeros, and `inner`'s state does not change. The state has
+    `notfinite_count`, which counts skips in a row, `total_notfinite` and `last_finite`.
 
-    >>> tx = gradtx.apply_if_finite(gradtx.adam(0.1), max_consecutive_errors=3)
-    >>> update, state = tx.update(jnp.nan, tx.init(0.0))
-    >>> float(update), int(state.total_notfinite)
-    (0.0, 1)
+    Args:
+        max_consecutive_errors: After this many skips in a row, the bad gradient is let through, so
+            that a run which has diverged shows it.
+
+    Examples:
+        >>> tx = gradtx.apply_if_finite(gradtx.adam(0.1), max_consecutive_errors=3)
+        >>> update, state = tx.update(jnp.nan, tx.init(0.0))
+        >>> float(update), int(state.total_notfinite)
+        (0.0, 1)
     """
 
-    inner: GradientTransformation = data(convert=as_transformation)
-    max_consecutive_errors: Hyper = hyper(at_least=0, infinite=True)
+    inner: Inner = required(data(convert=as_transformation))
+    max_consecutive_errors: Hyper = required(hyper(at_least=0, infinite=True))
 
     supports_sparse = stateful = couples_leaves = skips_steps = True
 
@@ -78,7 +82,15 @@ class apply_if_finite(GradientTransformation):
 def skip_not_finite(
     updates: PyTree, gradient_step: Array, params: PyTree
 ) -> tuple[Array, dict[str, Array]]:
-    """For `MultiSteps`: leaves a gradient that holds a NaN or an infinity out of the window."""
+    """For `MultiSteps`: leaves out a gradient that holds a NaN or an infinity.
+
+    Args:
+        updates: The gradients.
+        params: Not used.
+
+    Returns:
+        Whether to skip, and a dict with `should_skip` and `num_not_finite`.
+    """
     leaves, skip = jax.tree.leaves(updates), ~all_finite(updates)
     axes = spanned_axes(leaves)
 
@@ -92,9 +104,15 @@ def skip_not_finite(
 def skip_large_updates(
     updates: PyTree, gradient_step: Array, params: PyTree, max_squared_norm: float
 ) -> tuple[Array, dict[str, Array]]:
-    """For `MultiSteps`: leaves out a gradient unless its squared norm is below the bound.
+    """For `MultiSteps`: leaves out a gradient whose norm is too large, or not finite.
 
-    Bind the bound with `functools.partial`.
+    Args:
+        updates: The gradients.
+        params: Not used.
+        max_squared_norm: The bound on the squared global norm. Bind it with `functools.partial`.
+
+    Returns:
+        Whether to skip, and a dict with `should_skip` and `norm_squared`.
     """
     squared = global_norm(updates) ** 2
     skip = ~(squared < max_squared_norm)

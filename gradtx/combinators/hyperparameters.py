@@ -1,16 +1,22 @@
 """Reading and replacing hyperparameters by name."""
 
-import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from gradtx.combinators.chain import Chain
+from gradtx.combinators.inject import InjectHyperparams
 from gradtx.core.module.base import FieldError
-from gradtx.core.module.hyper import Hyper, hyper_fields
+from gradtx.core.module.hyper import hyper_fields, with_arrays
 from gradtx.core.plan import Plan, make_plan
 from gradtx.core.protocol import Transformation
 from gradtx.core.state import State, as_state, counts, unpack
 from gradtx.core.trees.layout import Path
+from gradtx.typing import OptState, ScalarOrSchedule
 
 T = TypeVar("T", bound=Transformation)
 
@@ -30,49 +36,80 @@ class _Place(NamedTuple):
         return "/".join((*self.owners, self.name))
 
 
-def hyperparameters(tx: Transformation, state: State | None = None) -> dict[str, Hyper]:
-    """All hyperparameters of `tx`, each under a name that `get_hyperparameter` takes.
+def hyperparameters(tx: Transformation, state: OptState | None = None) -> dict[str, Any]:
+    """Lists all hyperparameters of an optimizer.
 
-    >>> gradtx.hyperparameters(gradtx.sgd(0.1, momentum=0.9))
-    {'momentum': 0.9, 'learning_rate': 0.1}
+    Args:
+        tx: The optimizer.
+        state: If given, each value is the one that the next update will use.
+
+    Returns:
+        A dict from the names that `get_hyperparameter` takes to the values.
+
+    Examples:
+        >>> gradtx.hyperparameters(gradtx.sgd(0.1, momentum=0.9))
+        {'momentum': 0.9, 'learning_rate': 0.1}
     """
     _check_optimizer(tx, "hyperparameters")
     places, state = _places(tx), _checked_state(state, "hyperparameters")
     return {_short_name(place, places): _read(place, state) for place in places}
 
 
-def get_hyperparameter(tx: Transformation, name: str, state: State | None = None) -> Hyper:
-    """The value of a hyperparameter.
+def get_hyperparameter(tx: Transformation, name: str, state: OptState | None = None) -> Any:
+    """Reads one hyperparameter of an optimizer, or of a gradient with respect to one.
 
-    With a state, a schedule gives its value at the next update, and an adapted rate its present
-    value. Without one, the result is what `tx` holds, which is also how to read a meta-gradient.
-    If several links have the name, put a group's, optimizer's or link's name before it, as in
-    `"head/learning_rate"`.
+    Args:
+        tx: The optimizer.
+        name: The argument's name. If several links have it, put a group's, an optimizer's or a
+            link's name before it, as in `"head/learning_rate"`.
+        state: If given, a schedule gives its value at the next update, and an adapted or injected
+            hyperparameter its present value.
 
-    >>> tx = gradtx.adam(gradtx.linear_schedule(1.0, 0.0, 4))
-    >>> _, state = tx.update(1.0, tx.init(0.0))
-    >>> float(gradtx.get_hyperparameter(tx, "learning_rate", state))
-    0.75
+    Returns:
+        The value. Without a state it is whatever `tx` holds, which may be a schedule.
+
+    Examples:
+        >>> tx = gradtx.adam(gradtx.linear_schedule(1.0, 0.0, 4))
+        >>> _, state = tx.update(1.0, tx.init(0.0))
+        >>> float(gradtx.get_hyperparameter(tx, "learning_rate", state))
+        0.75
     """
-    place = _find(tx, name, "get_hyperparameter")
-    return _read(place, _checked_state(state, "get_hyperparameter"))
+    places = _find(tx, name, "get_hyperparameter")
+    values = [_read(place, _checked_state(state, "get_hyperparameter")) for place in places]
+    return functools.reduce(functools.partial(_common_value, places), values)
 
 
-def set_hyperparameter(tx: T, name: str, value: Hyper) -> T:
-    """`tx` with one hyperparameter replaced. Every state of `tx` is a valid state of the result.
+def set_hyperparameter(tx: T, name: str, value: ScalarOrSchedule) -> T:
+    """Replaces one hyperparameter of an optimizer.
 
-    >>> tx = gradtx.set_hyperparameter(gradtx.adam(0.1), "learning_rate", 0.01)
-    >>> tx == gradtx.adam(0.01)
-    True
+    A jitted function that closes over the optimizer must be traced again to see the change. To
+    change a value under Flax or inside a loop, use `inject_hyperparams`.
+
+    Args:
+        tx: The optimizer.
+        name: As for `get_hyperparameter`.
+        value: The new number or schedule.
+
+    Returns:
+        A new optimizer. Every state of `tx` is a valid state of it.
+
+    Examples:
+        >>> tx = gradtx.set_hyperparameter(gradtx.adam(0.1), "learning_rate", 0.01)
+        >>> tx == gradtx.adam(0.01)
+        True
     """
-    place = _find(tx, name, "set_hyperparameter")
-
-    try:
-        changed = dataclasses.replace(place.plan.tx, **{place.field: value})
-        fields = changed.__getstate__()
-        return place.plan.ancestors()[0].rebuild(lambda plan: fields if plan is place.plan else {})
-    except FieldError as error:
-        raise FieldError(tx.name, name, error.problem) from None
+    places, fields = _find(tx, name, "set_hyperparameter"), {}
+    for place in places:
+        if isinstance(place.plan.tx, InjectHyperparams):
+            raise ValueError(
+                f"set_hyperparameter: inject_hyperparams keeps {name} in the state, so write "
+                f"state.hyperparams[{place.field!r}] = value."
+            )
+        try:
+            fields[place.plan] = place.plan.tx._checked_with(**{place.field: value}).__getstate__()
+        except FieldError as error:
+            raise FieldError(tx.name, name, error.problem) from None
+    return places[0].plan.ancestors()[0].rebuild(lambda plan: fields.get(plan, {}))
 
 
 def _check_optimizer(tx: Any, caller: str) -> None:
@@ -80,7 +117,7 @@ def _check_optimizer(tx: Any, caller: str) -> None:
         advice = (
             "Pass its .tx."
             if isinstance(getattr(tx, "tx", None), Transformation)
-            else "Hyperparameters are not in the state, and other libraries' optimizers hide them."
+            else "It is the optimizer that holds them, and other libraries' optimizers hide them."
         )
         raise TypeError(
             f"{caller}: tx must be gradtx's optimizer, got a {type(tx).__name__}. {advice}"
@@ -116,6 +153,9 @@ def _places(tx: Transformation) -> list[_Place]:
 
 
 def _own_places(plan: Plan) -> list[_Place]:
+    if any(isinstance(outer.tx, InjectHyperparams) for outer in plan.ancestors()[:-1]):
+        return []  # Its factory makes these links anew at each step.
+    is_injected = isinstance(plan.tx, InjectHyperparams)
     owners, aliases, group = list[str](), dict[str, str](), 0
     for outer in plan.ancestors():
         owners += outer.group[group:]
@@ -124,7 +164,7 @@ def _own_places(plan: Plan) -> list[_Place]:
         group = len(outer.group)
     return [
         _Place(tuple(owners), aliases.get(f"{plan.tx.name}.{field}", field), field, plan)
-        for field in hyper_fields(plan.tx)
+        for field in (plan.tx.hyperparams if is_injected else hyper_fields(plan.tx))
     ]
 
 
@@ -148,7 +188,7 @@ def _short_name(place: _Place, places: list[_Place]) -> str:
     return next((name for name in names if _matching(name, places) == [place]), str(place))
 
 
-def _find(tx: Transformation, name: str, caller: str) -> _Place:
+def _find(tx: Transformation, name: str, caller: str) -> list[_Place]:
     _check_optimizer(tx, caller)
     if not isinstance(name, str):
         raise TypeError(
@@ -157,16 +197,45 @@ def _find(tx: Transformation, name: str, caller: str) -> _Place:
         )
     places = _places(tx)
     found = _matching(name, places)
-    if len(found) != 1:
+    if len(found) != 1 and not _is_one_argument(found):
         problem = "names several hyperparameters" if found else "is no hyperparameter here"
         choices = [_short_name(place, places) for place in found or places]
         raise ValueError(f"{tx.name}: {name!r} {problem}. Choose from {choices}.")
-    return found[0]
+    return found
 
 
-def _read(place: _Place, state: State | None) -> Hyper:
+def _is_one_argument(places: list[_Place]) -> bool:
+    """Whether one optimizer gave one of its arguments to all these links."""
+    if len({place.name for place in places}) != 1:
+        return False
+    outer = set.intersection(*(set(place.plan.ancestors()) for place in places))
+    return any(isinstance(plan.tx, Chain) and places[0].name in plan.tx.shared for plan in outer)
+
+
+def _common_value(places: list[_Place], one: Any, other: Any) -> Any:
+    """The value that two links share. Where traced values turn out to differ, it is NaN."""
+    differ = ValueError(
+        f"{list(map(str, places))} have different values, so ask for each by that name. In a "
+        f"meta-gradient, the derivative with respect to {places[0].name} is their sum."
+    )
+
+    def common(x: Any, y: Any) -> Any:
+        if isinstance(x, jax.core.Tracer) or isinstance(y, jax.core.Tracer):
+            return jnp.where(x == y, x, jnp.nan)
+        if not np.array_equal(x, y):
+            raise differ
+        return x
+
+    if jax.tree.structure(one) != jax.tree.structure(other):  # type: ignore[operator]
+        raise differ
+    return jax.tree.map(common, one, other)
+
+
+def _read(place: _Place, state: State | None) -> Any:
     plan, root = place.plan, place.plan.ancestors()[0]
     if state is None:
-        return getattr(plan.tx, place.field)
+        held = plan.tx.hyperparams if isinstance(plan.tx, InjectHyperparams) else vars(plan.tx)
+        value = held[place.field]
+        return value if callable(value) else with_arrays(value)
     entry = root.entries(unpack(root, state.links))[plan]
     return plan.tx.current_value(place.field, entry, counts(root, state)[plan])

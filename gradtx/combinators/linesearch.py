@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx import tree as trees
 from gradtx.combinators.gate import zero_unless
 from gradtx.core.context import Context
 from gradtx.core.functions import call_on_leaves, from_tree, params_with
@@ -19,7 +18,8 @@ from gradtx.core.transformation import GradientTransformation
 from gradtx.core.trees.layout import Layout, Leaves
 from gradtx.core.trees.leaves import fill_like
 from gradtx.numerics import cast, sharded_like, widen, widest_real_dtype
-from gradtx.tree import PyTree, vdot
+from gradtx.pytrees import PyTree, vdot
+from gradtx.pytrees import arithmetic as trees
 
 _ARGUMENTS = "value", "grad", "value_fn"
 
@@ -127,9 +127,14 @@ def excess(x: Array) -> Array:
 def value_and_grad_from_state(
     value_fn: Callable[..., Array],
 ) -> Callable[..., tuple[Array, PyTree]]:
-    """Like `jax.value_and_grad`, but reuses what the line search in `state=` has already computed.
+    """Like `jax.value_and_grad`, but reuses what a line search has already computed.
 
-    The loss must be the same function at every step, so not one of a changing batch.
+    Args:
+        value_fn: The loss as a function of the params. It must be the same function at every step,
+            so it cannot read a changing batch.
+
+    Returns:
+        A function `(params, *args, state, **kwargs) -> (value, grad)`.
     """
 
     def value_and_grad(params: PyTree, *args: Any, state: State, **kwargs: Any) -> Any:

@@ -7,32 +7,42 @@ from gradtx.combinators.counts import as_counted
 from gradtx.combinators.gate import restart_if
 from gradtx.core.context import Context
 from gradtx.core.leaf import Leaf
-from gradtx.core.module.base import data, static
+from gradtx.core.module.base import data, required, static
 from gradtx.core.module.fields import hyper, integer
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.protocol import Node
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
-from gradtx.core.transformation import GradientTransformation
+from gradtx.core.transformation import Inner
 from gradtx.core.trees.layout import Leaves
+from gradtx.typing import Hyper
 
 
 class lookahead(Rule):
-    """Lookahead (Zhang et al., 2019). Every `sync_period` steps, slow params move `slow_step_size`
-    of the way to the fast ones, which then start again from there.
+    """Lookahead: slow params follow the fast ones at intervals, which then restart from there.
+
+        slow ← slow + slow_step_size·(fast − slow),   fast ← slow
 
     It takes plain params, and keeps the slow ones in `state.slow`. As in optax, it also takes
     `LookaheadParams` with the gradient of their fast half, and then updates both halves.
-    `reset_state` restarts `fast_optimizer` at each synchronization.
 
-    >>> tx = gradtx.lookahead(gradtx.sgd(1.0), sync_period=1, slow_step_size=0.25)
-    >>> float(tx.update(2.0, tx.init(0.0), 0.0)[0])
-    -0.5
+    Args:
+        fast_optimizer: The optimizer of the fast params.
+        sync_period: The number of steps between two synchronizations.
+        slow_step_size: The share of the way that the slow params move.
+        reset_state: Whether `fast_optimizer` restarts at each synchronization.
+
+    Examples:
+        >>> tx = gradtx.lookahead(gradtx.sgd(1.0), sync_period=1, slow_step_size=0.25)
+        >>> float(tx.update(2.0, tx.init(0.0), 0.0)[0])
+        -0.5
+
+    References:
+        Zhang et al., 2019, https://arxiv.org/abs/1907.08610
     """
 
-    fast_optimizer: GradientTransformation = data(convert=as_counted)
-    sync_period: int = integer()
-    slow_step_size: Hyper = hyper(at_least=0)
+    fast_optimizer: Inner = required(data(convert=as_counted))
+    sync_period: int = required(integer())
+    slow_step_size: Hyper = required(hyper(at_least=0))
     reset_state: bool = static(False)
 
     returns = "gradient"

@@ -6,24 +6,32 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gradtx.core.leaf import Leaf
-from gradtx.core.module.base import data
+from gradtx.core.module.base import data, required
 from gradtx.core.module.fields import hyper, integer
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
-from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.transformation import Inner, as_transformation
 from gradtx.numerics import normalize, safe_divide, safe_sqrt
-from gradtx.tree import vdot
+from gradtx.pytrees import vdot
+from gradtx.typing import Hyper
 
 
 class mechanize(Rule):
-    """Mechanic (Cutkosky et al., 2023): the params are x₀ + s·Σ(steps of `base_optimizer`).
+    """Mechanic: learns a scale for another optimizer's steps, by coin betting.
 
-    s is learned by coin betting, as the sum of `num_betas` bets with the memories 0.9, 0.99, and so
-    on. It starts near `s_init`. `weight_decay` is a small penalty in that bet, not on the params.
+        p = p₀ + s·Σ(the steps of `base_optimizer`)
+
+    Args:
+        base_optimizer: An optimizer with a learning rate, which is usually 1.
+        weight_decay: A small penalty within the bets. It does not decay the params.
+        s_init: About the first value of s.
+        num_betas: s is the sum of this many bets, with the decay rates 0.9, 0.99 and so on.
+
+    References:
+        Cutkosky et al., 2023, https://arxiv.org/abs/2306.00144
     """
 
-    base_optimizer: GradientTransformation = data(convert=as_transformation)
+    base_optimizer: Inner = required(data(convert=as_transformation))
     weight_decay: Hyper = hyper(1e-2, at_least=0)
     eps: Hyper = hyper(1e-8, at_least=0)
     s_init: Hyper = hyper(1e-6, at_least=0)

@@ -12,14 +12,14 @@ from jax.typing import DTypeLike
 from gradtx.combinators.records import in_stored_form
 from gradtx.core.context import Context
 from gradtx.core.functions import call_on_trees
-from gradtx.core.module.base import static
+from gradtx.core.module.base import required, static
 from gradtx.core.protocol import Node
 from gradtx.core.state import State, find
 from gradtx.core.transformation import GradientTransformation
 from gradtx.core.trees.layout import Leaves
 from gradtx.core.trees.leaves import fill_like
+from gradtx.pytrees import PyTree
 from gradtx.rules.momentum import ema
-from gradtx.tree import PyTree
 
 
 def _as_measures(measures: Any) -> tuple[tuple[str, Any], ...]:
@@ -34,19 +34,23 @@ def _as_measures(measures: Any) -> tuple[tuple[str, Any], ...]:
 
 
 class monitor(GradientTransformation):
-    """Keeps the latest value of each measure in `state.measurements`. They start as zeros.
+    """Records functions of its input in `state.measurements`, and passes the input on.
 
-    `measures` maps a name to a function of the updates, or to a transformation whose output is the
-    measurement, such as `measure_with_ema`. A measure sees `None` for a leaf without a gradient.
-    Where it then gives `None`, or leaves a dict's key out, the last value stays.
+    The measurements start as zeros. A function sees `None` for a leaf without a gradient. Where it
+    then gives `None`, or leaves a dict's key out, the last value stays.
 
-    >>> tx = gradtx.chain(gradtx.monitor({"norm": gradtx.global_norm}), gradtx.sgd(0.1))
-    >>> _, state = tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))
-    >>> float(state.measurements["norm"])
-    5.0
+    Args:
+        measures: A dict from names to functions of the updates. In the place of a function there
+            may be a transformation whose output is the measurement, such as `measure_with_ema`.
+
+    Examples:
+        >>> tx = gradtx.chain(gradtx.monitor({"norm": gradtx.global_norm}), gradtx.sgd(0.1))
+        >>> _, state = tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))
+        >>> float(state.measurements["norm"])
+        5.0
     """
 
-    measures: Any = static(convert=_as_measures)
+    measures: Any = required(static(convert=_as_measures))
 
     entry: ClassVar[str] = "measurements"
     supports_sparse = True
@@ -90,7 +94,11 @@ class Snapshot(monitor):
 
 
 def snapshot(measure_name: str, measure: Callable[[PyTree], PyTree]) -> GradientTransformation:
-    """`monitor` with one measure, which it keeps in `state.measurement[measure_name]`."""
+    """`monitor` with one function, whose value is kept in `state.measurement[measure_name]`.
+
+    Args:
+        measure_name: The key to keep it under.
+    """
     return Snapshot({measure_name: measure})
 
 
@@ -120,5 +128,14 @@ def measure_with_ema(
     debias: bool = True,
     accumulator_dtype: DTypeLike | None = None,
 ) -> Any:
-    """For `monitor`: the moving average of a function of the updates. See `ema`."""
+    """For `monitor`: the moving average of a function of the updates.
+
+    Args:
+        decay: The decay rate of the average.
+        debias: Whether to divide it by 1 − decayᵗ.
+        accumulator_dtype: The type to store it in. The default has at least 32 bits.
+
+    Returns:
+        A value for `monitor`'s dict.
+    """
     return _AveragedMeasure(measure, ema(decay, debias, accumulator_dtype))

@@ -9,10 +9,10 @@ from typing import Any
 from gradtx.combinators.chain import as_transformations, chain
 from gradtx.core.context import Context
 from gradtx.core.effects import ask_for_returns, effect_on
-from gradtx.core.module.base import data, static
+from gradtx.core.module.base import data, required, static
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
-from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.transformation import GradientTransformation, Inner, as_transformation
 from gradtx.core.trees.labels import Labels, as_labels, as_mask
 from gradtx.core.trees.layout import Layout, Leaves
 
@@ -50,9 +50,9 @@ class _Router(GradientTransformation):
 
 
 class Partition(_Router):
-    transforms: tuple[GradientTransformation, ...] = data(convert=as_transformations)
-    groups: tuple[Hashable, ...] = static()
-    param_labels: Labels = static(convert=as_labels)
+    transforms: tuple[GradientTransformation, ...] = required(data(convert=as_transformations))
+    groups: tuple[Hashable, ...] = required(static())
+    param_labels: Labels = required(static(convert=as_labels))
 
     def child_names(self) -> Sequence[str | None]:
         return [str(group) for group in self.groups]
@@ -75,20 +75,19 @@ class Partition(_Router):
 def partition(
     transforms: Mapping[Any, Any], param_labels: Any, *, mask_compatible_extra_args: bool = False
 ) -> GradientTransformation:
-    """Gives each leaf to the transformation that its label names.
+    """Gives each group of leaves its own transformation.
 
     Args:
-        transforms: A transformation for each label.
+        transforms: A dict from labels to transformations.
         param_labels: A tree of labels or a prefix of one, a function from the params to such a
             tree, or `by_path(...)`.
-        mask_compatible_extra_args: Whether extra arguments that are shaped like the params are
-            split in the same way.
 
-    >>> labels = gradtx.by_path({"head": "fast"}, default="slow")
-    >>> tx = gradtx.partition({"fast": gradtx.sgd(1.0), "slow": gradtx.sgd(0.25)}, labels)
-    >>> grads = {"body": 1.0, "head": 1.0}
-    >>> jax.tree.map(float, tx.update(grads, tx.init(grads))[0])
-    {'body': -0.25, 'head': -1.0}
+    Examples:
+        >>> labels = gradtx.by_path({"head": "fast"}, default="slow")
+        >>> tx = gradtx.partition({"fast": gradtx.sgd(1.0), "slow": gradtx.sgd(0.25)}, labels)
+        >>> grads = {"body": 1.0, "head": 1.0}
+        >>> jax.tree.map(float, tx.update(grads, tx.init(grads))[0])
+        {'body': -0.25, 'head': -1.0}
     """
     return Partition(
         tuple(transforms.values()),
@@ -102,15 +101,23 @@ multi_transform = partition
 
 
 class masked(_Router):
-    """Applies `inner` to the leaves that `mask` selects, and passes the others on unchanged.
+    """Applies `inner` to some leaves, and passes the others on unchanged.
 
-    A mask is a tree of bools or a prefix of one, a function from the params to such a tree, or
-    path patterns (see `by_path`). Masking a whole optimizer is an error unless another link takes
-    care of the other leaves, since their raw gradients would be added to them.
+    Masking a whole optimizer is an error unless another link takes care of the other leaves, since
+    their raw gradients would be added to them. To hold leaves still, use `freeze`.
+
+    Args:
+        mask: Which leaves `inner` gets: a tree of bools or a prefix of one, a function from the
+            params to such a tree, or path patterns as in `by_path`.
+
+    Examples:
+        >>> tx, grads = gradtx.masked(gradtx.clip(1.0), "head"), {"body": 5.0, "head": 5.0}
+        >>> jax.tree.map(float, tx.update(grads, tx.init(grads))[0])
+        {'body': 5.0, 'head': 1.0}
     """
 
-    inner: GradientTransformation = data(convert=as_transformation)
-    mask: Any = static(convert=as_mask)
+    inner: Inner = required(data(convert=as_transformation))
+    mask: Any = required(static(convert=as_mask))
 
     def acts_on(self, plan: Plan) -> frozenset[int]:
         return plan.leaves - plan.selected("mask")
@@ -141,17 +148,21 @@ class masked(_Router):
 
 
 class freeze(GradientTransformation):
-    """Holds the leaves that `mask` selects still, wherever in a chain it stands.
+    """Holds some leaves still, wherever in a chain it stands.
 
     They do not decay, and have no state. A norm taken before this link still counts them.
 
-    >>> tx = gradtx.chain(gradtx.freeze("body"), gradtx.adamw(0.1, weight_decay=0.5))
-    >>> params = {"body": 1.0, "head": 1.0}
-    >>> float(tx.update(params, tx.init(params), params)[0]["body"])
-    0.0
+    Args:
+        mask: Which leaves to freeze, in any form that `masked` takes.
+
+    Examples:
+        >>> tx = gradtx.chain(gradtx.freeze("body"), gradtx.adamw(0.1, weight_decay=0.5))
+        >>> params = {"body": 1.0, "head": 1.0}
+        >>> float(tx.update(params, tx.init(params), params)[0]["body"])
+        0.0
     """
 
-    mask: Any = static(convert=as_mask)
+    mask: Any = required(static(convert=as_mask))
 
     supports_sparse = True
 
@@ -164,5 +175,10 @@ class freeze(GradientTransformation):
 
 
 def selective_transform(optimizer: Any, *, freeze_mask: Any) -> GradientTransformation:
-    """`optimizer` on the leaves outside `freeze_mask`: `chain(freeze(freeze_mask), optimizer)`."""
+    """Trains only the leaves that are not frozen: `chain(freeze(freeze_mask), optimizer)`.
+
+    Args:
+        optimizer: The optimizer.
+        freeze_mask: Which leaves to freeze, in any form that `masked` takes.
+    """
     return chain(freeze(freeze_mask), optimizer)

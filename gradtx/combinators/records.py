@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from gradtx.core.context import Context
 from gradtx.core.trees.layout import Leaves
 from gradtx.numerics import cast
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 def in_stored_form(new: PyTree, old: PyTree, what: str, grads: Leaves, ctx: Context) -> PyTree:

@@ -11,35 +11,39 @@ from gradtx.combinators.gate import restart_if, update_state_if, updates_if
 from gradtx.core.context import Context
 from gradtx.core.effects import Answer, Effect
 from gradtx.core.functions import from_tree, params_with
-from gradtx.core.module.base import data, static
+from gradtx.core.module.base import data, required, static
 from gradtx.core.module.fields import integer
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
-from gradtx.core.transformation import GradientTransformation
+from gradtx.core.transformation import GradientTransformation, Inner
 from gradtx.core.trees.layout import Leaves
 from gradtx.core.trees.leaves import fill_like
 from gradtx.numerics import widen, working_dtype
 
 
 class sam(GradientTransformation):
-    """Sharpness-aware minimization (Foret et al., 2021).
+    """Sharpness-aware minimization: steps with the gradient from a point uphill of the params.
 
-    `adv_optimizer` climbs for `sync_period − 1` steps. `optimizer` then steps from where the climb
-    began, with the gradient at its top. The usual adversary is `chain(normalize(), sgd(ρ))`.
+        update = optimizer(∇loss(p + ρ·g/‖g‖))
+
+    That is for the usual adversary, `chain(normalize(), sgd(ρ))`.
 
     Args:
-        optimizer: Makes the real steps.
-        adv_optimizer: Its steps are negated.
-        sync_period: The number of gradients for each real step.
+        optimizer: It makes the real steps, from where the climb began.
+        adv_optimizer: The adversary. Its steps are negated, so that it climbs.
+        sync_period: The number of gradients for each real step. All but the last are for the climb.
         reset_state: Whether the adversary starts each climb with a new state.
-        opaque_mode: Without it each call is one step, so the params are only worth evaluating after
-            a multiple of `sync_period` calls. With it each call is a whole round, and `update`
-            needs `grad_fn(params, index_in_the_climb)`.
+        opaque_mode: Without it each call uses one gradient, so evaluate the params only after a
+            multiple of `sync_period` calls. With it each call is a whole round, and `update` needs
+            `grad_fn(params, index_in_the_climb)`.
         batch_axis_name: An axis to average `grad_fn`'s results over.
+
+    References:
+        Foret et al., 2021, https://arxiv.org/abs/2010.01412
     """
 
-    optimizer: GradientTransformation = data(convert=as_counted)
-    adv_optimizer: GradientTransformation = data(convert=as_counted)
+    optimizer: Inner = required(data(convert=as_counted))
+    adv_optimizer: Inner = required(data(convert=as_counted))
     sync_period: int = integer(2)
     reset_state: bool = static(True)
     opaque_mode: bool = static(False)

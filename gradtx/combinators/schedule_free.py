@@ -5,35 +5,37 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from gradtx.core.leaf import Leaf
-from gradtx.core.module.base import data, static
+from gradtx.core.module.base import data, required, static
 from gradtx.core.module.fields import as_dtype, hyper
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.state import State, find
 from gradtx.core.storage.slots import Slot
-from gradtx.core.transformation import GradientTransformation, as_transformation
+from gradtx.core.transformation import Inner, as_transformation
 from gradtx.core.trees.layout import Layout
 from gradtx.numerics import safe_divide, safe_power, sharded_like
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
+from gradtx.typing import Hyper
 
 
 class schedule_free(Rule):
-    """Schedule-free learning (Defazio et al., 2024). Evaluate at `schedule_free_eval_params`.
+    """Schedule-free learning: averages an optimizer's iterates, and needs no decaying schedule.
 
-    `base_optimizer`, which should have no momentum, moves a point z. x is an average of z, and the
-    params, where gradients are taken, are b1·x + (1 − b1)·z.
+        z ← z + base_optimizer(g),   x is the weighted average of z
+        p = b1·x + (1 − b1)·z
+
+    Evaluate the model at `schedule_free_eval_params(state, params)`, which is x.
 
     Args:
-        base_optimizer: An optimizer with a rate.
-        learning_rate: That same rate. Each z weighs as much as the highest rate so far, to the
-            power `weight_lr_power`.
-        b1: See above.
-        weight_lr_power: See above.
-        state_dtype: The type to store z in.
+        base_optimizer: An optimizer with a learning rate and without momentum.
+        learning_rate: That same learning rate, which sets the weights of the average.
+        b1: The weight of x in the params, which acts like momentum.
+
+    References:
+        Defazio et al., 2024, https://arxiv.org/abs/2405.15682
     """
 
-    base_optimizer: GradientTransformation = data(convert=as_transformation)
-    learning_rate: Hyper = hyper(at_least=0)
+    base_optimizer: Inner = required(data(convert=as_transformation))
+    learning_rate: Hyper = required(hyper(at_least=0))
     b1: Hyper = hyper(0.9, at_least=1e-6, at_most=1)
     weight_lr_power: Hyper = hyper(2.0, at_least=0)
     state_dtype: DTypeLike | None = static(None, convert=as_dtype)
@@ -63,7 +65,15 @@ class schedule_free(Rule):
 
 
 def schedule_free_eval_params(state: State, params: PyTree) -> PyTree:
-    """The average x of a schedule-free run, which is the point to evaluate and to keep."""
+    """The average of a schedule-free run's iterates, which is the point to evaluate and to keep.
+
+    Args:
+        state: The optimizer's state.
+        params: The params that are being trained.
+
+    Returns:
+        A tree like the params.
+    """
     entries = find(state, "schedule_free")
     if not entries:
         raise ValueError("schedule_free_eval_params: no schedule-free optimizer made this state.")

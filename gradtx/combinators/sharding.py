@@ -9,7 +9,7 @@ from jax import lax
 
 from gradtx.backend.shards import mesh_axes, varying
 from gradtx.core.context import Context
-from gradtx.core.module.base import static
+from gradtx.core.module.base import required, static
 from gradtx.core.protocol import Node
 from gradtx.core.shards import Shards
 from gradtx.core.transformation import Wrapper
@@ -26,18 +26,17 @@ def _as_axes(axis: Any) -> tuple[Hashable, ...]:
 class across_shards(Wrapper):
     """Inside `shard_map` or `pmap`, gives the result that `inner` has on one device.
 
-    Norms and skipped steps then cover all shards. A link that needs more of a leaf than its sums
+    Norms and skipped steps then cover all shards. A link that needs the whole array, such as Muon,
     raises an error. `init` works anywhere, but `update` only where the axis is bound.
 
     Args:
-        inner: The transformation.
-        axis: The axis that the leaves are split along, or a tuple of axes. Along any other they
-            are separate replicas, so `()` keeps all reductions on their own device.
-        replicated: A mask of the leaves that every device has whole. `shard_map` knows that by
-            itself; `pmap`, and `shard_map` with `check_vma=False`, do not.
+        axis: The axis that the leaves are split along, or a tuple of axes. Along any other axis
+            they are separate models, so `()` keeps each reduction on its own device.
+        replicated: A mask of the leaves of which every device has a full copy. `shard_map` knows
+            that by itself. `pmap`, and `shard_map` with `check_vma=False`, do not.
     """
 
-    axis: Any = static(convert=_as_axes)
+    axis: Any = required(static(convert=_as_axes))
     _: KW_ONLY
     replicated: Any = static(None, convert=optional_mask)
 
@@ -71,13 +70,20 @@ def _is_bound(name: Hashable) -> bool:
 
 
 class shard_state(Wrapper):
-    """Splits `inner`'s state between the devices along a mesh axis: ZeRO-1 (Rajbhandari, 2020).
+    """ZeRO-1: splits `inner`'s state between the devices along a mesh axis.
 
     Each device updates its part, and the updates are gathered, so the params keep their sharding.
-    It works without `jit` and under it, on params that lie on a mesh. `axis` may be a tuple.
+    Muon, Shampoo and SOAP also share out their matrices. It works with and without `jit`, on params
+    that lie on a mesh.
+
+    Args:
+        axis: The name of a mesh axis, or a tuple of them.
+
+    References:
+        Rajbhandari et al., 2020, https://arxiv.org/abs/1910.02054
     """
 
-    axis: Any = static(convert=_as_axes)
+    axis: Any = required(static(convert=_as_axes))
 
     @property
     def state_axes(self) -> tuple[str, ...]:

@@ -7,31 +7,38 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from gradtx import tree as trees
 from gradtx.combinators.counts import as_counted
 from gradtx.core.context import Context
 from gradtx.core.effects import Effect
 from gradtx.core.functions import params_with
 from gradtx.core.leaf import Leaf
-from gradtx.core.module.base import data, static
+from gradtx.core.module.base import data, required, static
 from gradtx.core.module.fields import as_dtype, decay_rate, hyper, integer
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
-from gradtx.core.transformation import GradientTransformation
+from gradtx.core.transformation import GradientTransformation, Inner
 from gradtx.core.trees.layout import Leaves
 from gradtx.numerics import increment, limit, safe_divide, widen
 from gradtx.numerics.derivatives import cond
+from gradtx.pytrees import arithmetic as trees
 from gradtx.rules import random
 from gradtx.rules.random import RandomRule
+from gradtx.typing import Hyper
 
 
 class hutchinson_estimator_diag_hessian(RandomRule):
-    """Outputs r·(H·r) for random signs r, whose mean is the diagonal of the Hessian H.
+    """Estimates the diagonal of the Hessian H: output = r·(H·r), for random signs r.
 
-    It ignores its input, and needs `update(..., obj_fn=...)` with the loss of the params.
+    It ignores its input, and needs `update(..., obj_fn=...)` with the loss as a function of the
+    params.
+
+    Args:
+        random_seed: A PRNG key, or an int to make one from.
+
+    References:
+        Liu et al., 2024, https://arxiv.org/abs/2305.14342
     """
 
     random_seed: Any = random.seed()
@@ -60,9 +67,9 @@ class hutchinson_estimator_diag_hessian(RandomRule):
 class periodic_average(GradientTransformation):
     """Feeds `estimator`'s output to `average` at an interval. Outputs the average from before."""
 
-    estimator: GradientTransformation = data(convert=as_counted)
-    average: GradientTransformation = data()
-    update_interval: int = integer()
+    estimator: Inner = required(data(convert=as_counted))
+    average: GradientTransformation = required(data())
+    update_interval: int = required(integer())
 
     def frozen_leaves(self, plan: Plan) -> frozenset[int]:
         return frozenset()
@@ -93,10 +100,10 @@ def _without_aux(node: Node) -> Node:
 class scale_by_sophia(Rule):
     """m̂/max(γ·h, ε), clipped, with h the output of `curvature`."""
 
-    b1: Hyper = decay_rate()
-    eps: Hyper = hyper(at_least=0)
-    gamma: Hyper = hyper(at_least=0)
-    curvature: GradientTransformation = data()
+    b1: Hyper = required(decay_rate())
+    eps: Hyper = required(hyper(at_least=0))
+    gamma: Hyper = required(hyper(at_least=0))
+    curvature: GradientTransformation = required(data())
     clip_threshold: Hyper = hyper(None, at_least=0, infinite=True)
     mu_dtype: DTypeLike | None = static(None, convert=as_dtype)
     print_win_rate_every_n_steps: int = integer(0, at_least=0)

@@ -15,15 +15,22 @@ def _as_bits(bits: Any) -> int:
 
 
 class quantize_state(Wrapper):
-    """Stores `inner`'s moments in 8 or 16 bits an element, with a scale for each block.
+    """Stores `inner`'s moments as small integers, with a scale for each block of elements.
 
-    Arithmetic stays in float32, and rounding is dithered, so slow averages keep moving.
-    Leaves of under 4,096 elements stay whole, as do complex ones, copies of the params, totals of
-    gradients and the statistics of matrices. It cannot be differentiated through.
+    Arithmetic stays in float32, and rounding is dithered, so slow averages keep moving. Some arrays
+    are not quantized: leaves of under 4,096 elements, complex leaves, copies of the params,
+    accumulated gradients and the statistics of matrices. It cannot be differentiated through.
 
-    >>> state = gradtx.quantize_state(gradtx.adam(1e-3), bits=8).init(jnp.zeros((256, 256)))
-    >>> round(sum(x.nbytes for x in jax.tree.leaves(state)) / 256**2, 3)
-    2.125
+    Args:
+        bits: 8 or 16.
+
+    Examples:
+        >>> state = gradtx.quantize_state(gradtx.adam(1e-3), bits=8).init(jnp.zeros((256, 256)))
+        >>> round(sum(x.nbytes for x in jax.tree.leaves(state)) / 256**2, 3)
+        2.125
+
+    References:
+        Dettmers et al., 2022, https://arxiv.org/abs/2110.02861
     """
 
     bits: int = static(8, convert=_as_bits)
@@ -35,15 +42,19 @@ class quantize_state(Wrapper):
 class stochastic_rounding(Wrapper):
     """Trains 16-bit params with no master weights, and keeps their moments in bfloat16.
 
-    Arithmetic stays in float32. Each new value is rounded up or down at random, so that it is
-    right on average and small steps add up (Gupta et al., 2015). The random bits follow from the
-    step count, so a run repeats and resumes exactly. Leaves of 32 bits or more are not affected.
+    Arithmetic stays in float32. Each new value is rounded up or down at random, so that it is right
+    on average and small steps add up. The random bits follow from the step count, so a run repeats
+    and resumes exactly. Leaves of 32 bits or more are not affected.
 
-    >>> params = jnp.ones(1000, jnp.bfloat16)
-    >>> tx = gradtx.stochastic_rounding(gradtx.adam(1e-3))
-    >>> params, state = gradtx.apply_gradients(tx, params, tx.init(params), params)
-    >>> state.mu.dtype.name, round(float(params.astype(float).mean()), 3)
-    ('bfloat16', 0.999)
+    Examples:
+        >>> params = jnp.ones(1000, jnp.bfloat16)
+        >>> tx = gradtx.stochastic_rounding(gradtx.adam(1e-3))
+        >>> params, state = gradtx.apply_gradients(tx, params, tx.init(params), params)
+        >>> state.mu.dtype.name, round(float(params.astype(float).mean()), 3)
+        ('bfloat16', 0.999)
+
+    References:
+        Gupta et al., 2015, https://arxiv.org/abs/1502.02551
     """
 
     rounds_stochastically = True
@@ -55,13 +66,14 @@ class stochastic_rounding(Wrapper):
 
 
 class offload_state(Wrapper):
-    """Keeps `inner`'s state in the host's memory, the master weights of 16-bit params included.
+    """Keeps `inner`'s state in the host's memory, master weights included.
 
     Each call of `update` brings it to the device and back, a few leaves at a time.
 
-    >>> state = gradtx.offload_state(gradtx.adam(1e-3)).init(jnp.zeros(4))
-    >>> state["scale_by_adam"]["mu"].sharding.memory_kind
-    'pinned_host'
+    Examples:
+        >>> state = gradtx.offload_state(gradtx.adam(1e-3)).init(jnp.zeros(4))
+        >>> state["scale_by_adam"]["mu"].sharding.memory_kind
+        'pinned_host'
     """
 
     offloads = True

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx import tree as trees
 from gradtx.combinators.linesearch import Line, LineSearch, excess
-from gradtx.core.module.base import static
+from gradtx.core.module.base import required, static
 from gradtx.core.module.fields import choice, hyper, integer
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.trees.layout import Leaves
 from gradtx.numerics import refuse_derivatives
+from gradtx.pytrees import arithmetic as trees
+from gradtx.typing import Hyper
 
 _NO_DERIVATIVE = (
     "The zoom line search cannot be differentiated, since its rate comes from a search of unknown "
@@ -53,27 +53,31 @@ class _Search(NamedTuple):
 
 
 class scale_by_zoom_linesearch(LineSearch):
-    """Finds a rate at which the loss has fallen and flattened (Nocedal and Wright, 2006, §3.5).
+    """Finds a step size α that meets the strong Wolfe conditions.
 
-    It widens an interval until that holds such a rate, and narrows it by interpolation. If it
-    fails, it takes the best rate at which the loss fell enough. `update` takes the arguments of
+        f(α) ≤ f(0) + slope_rtol·α·f′(0),   |f′(α)| ≤ curv_rtol·|f′(0)|
+
+    It widens an interval until that holds such an α, and then narrows it by interpolation. If it
+    fails, it takes the best α that met the first condition. `update` takes the arguments of
     `scale_by_backtracking_linesearch`.
 
     Args:
         max_linesearch_steps: The most trials.
-        max_learning_rate: The largest rate.
         tol: By how much either condition may be missed.
         increase_factor: How fast the interval widens.
-        slope_rtol: The loss must fall: f(rate) ≤ f(0) + slope_rtol·rate·f'(0).
-        curv_rtol: It must flatten: |f'(rate)| ≤ curv_rtol·|f'(0)|.
-        approx_dec_rtol: Within this share of f(0), where rounding hides a fall, the slope may vouch
-            for it (Hager and Zhang, 2006). `None` turns that off.
+        slope_rtol: The share of the predicted decrease that must be reached.
+        curv_rtol: The share of the first slope that may remain.
+        approx_dec_rtol: Within this share of f(0), where rounding hides a decrease, the slope is
+            tested instead, as by Hager and Zhang. `None` turns that off.
         stepsize_precision: The narrowest interval worth searching.
-        initial_guess_strategy: "keep" starts from the previous step's rate, and "one" from 1.
+        initial_guess_strategy: `"keep"` starts from the previous step's α, and `"one"` from 1.
         verbose: Whether to print failures.
+
+    References:
+        Nocedal and Wright, 2006, "Numerical Optimization", section 3.5
     """
 
-    max_linesearch_steps: int = integer()
+    max_linesearch_steps: int = required(integer())
     max_learning_rate: Hyper = hyper(None, at_least=0, infinite=True)
     tol: Hyper = hyper(0.0, at_least=0)
     increase_factor: Hyper = hyper(2.0, at_least=1)

@@ -5,15 +5,24 @@ from jax import Array
 
 from gradtx.core.trees.layout import Layout, Leaves
 from gradtx.core.trees.leaves import hide_constants, is_float0, mismatch, show_constants
-from gradtx.tree import PyTree, flatten
-from gradtx.tree.sparse import added, is_sparse
+from gradtx.pytrees import PyTree, flatten
+from gradtx.pytrees.sparse import added, is_sparse
 
 
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
-    """params + updates, in the params' dtypes. A leaf whose update is `None` stays as it is.
+    """Adds the updates to the params.
 
-    >>> gradtx.apply_updates({"w": jnp.ones(2), "name": "net"}, {"w": jnp.ones(2), "name": None})
-    {'name': 'net', 'w': Array([2., 2.], dtype=float32)}
+    Args:
+        params: The params. Leaves that are not arrays stay as they are.
+        updates: What `update` returned. A leaf whose update is `None` stays as it is.
+
+    Returns:
+        params + updates, in the params' dtypes.
+
+    Examples:
+        >>> params = {"w": jnp.ones(2), "name": "net"}
+        >>> gradtx.apply_updates(params, {"w": jnp.ones(2), "name": None})
+        {'name': 'net', 'w': Array([2., 2.], dtype=float32)}
     """
     return with_leaves(params, _compiled(*hide_constants((params, updates))))
 

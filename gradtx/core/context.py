@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.module.hyper import Decay, Hyper, as_decay, is_setting, map_settings, value_at
+from gradtx.core.module.hyper import Decay, as_decay, is_setting, map_settings, value_at
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
 from gradtx.core.shards import Shards
@@ -17,7 +17,7 @@ from gradtx.core.storage.stochastic import leaf_keys
 from gradtx.core.storage.vectors import PerLeaf
 from gradtx.core.trees.layout import CODES, Layout, Leaves, View
 from gradtx.numerics import increment, zero_where
-from gradtx.tree.sparse import Entries
+from gradtx.pytrees.sparse import Entries
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Context:
             return dict.fromkeys(positions, increment(self.count))
         return self.leaf_steps.each
 
-    def per_leaf(self, value: Hyper, what: str, leaves: Leaves) -> dict[int, Any]:
+    def per_leaf(self, value: Any, what: str, leaves: Leaves) -> dict[int, Any]:
         """A hyperparameter's current value for each of `leaves`."""
         plan, value = self.plan, value_at(value, self.count)
         if isinstance(value, Array | Decay):
@@ -134,7 +134,7 @@ class Context:
                 values[i] = jax.tree.map(self.sparse[i].take, jax.tree.map(full, setting))
         return values
 
-    def decays(self, value: Hyper, what: str, leaves: Leaves) -> dict[int, Decay]:
+    def decays(self, value: Any, what: str, leaves: Leaves) -> dict[int, Decay]:
         """Like `per_leaf`, with bias corrections that are computed once and not once a leaf."""
         decays = self.per_leaf(map_settings(as_decay, value_at(value, self.count)), what, leaves)
         if self.leaf_steps is not None:
@@ -143,7 +143,7 @@ class Context:
         shared = {key: decay.at_step(increment(self.count)) for key, decay in distinct.items()}
         return {i: shared[id(decay)] for i, decay in decays.items()}
 
-    def scalar(self, value: Hyper, what: str, is_decay: bool = False) -> Any:
+    def scalar(self, value: Any, what: str, is_decay: bool = False) -> Any:
         """The current value of a hyperparameter that holds for the whole tree."""
         value = value_at(value, self.count)
         value = map_settings(as_decay, value) if is_decay else value

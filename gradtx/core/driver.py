@@ -27,12 +27,13 @@ from gradtx.core.trees.layout import Layout, Leaves
 from gradtx.core.trees.leaves import show_constants
 from gradtx.numerics import cast, increment, is_narrow, working_dtype
 from gradtx.numerics.derivatives import cond
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 _ON_THE_HOST = (
     "the state is in the host's memory. Wrap the optimizer in offload_state, or use "
     "gradtx.convert_state(tx, state, params)."
 )
+_TO_IGNORE = "To ignore it, wrap the optimizer in with_extra_args_support or to_optax."
 
 
 def first_context(tx: Transformation, params: PyTree, name: str | None = None) -> Context:
@@ -51,7 +52,7 @@ def init(tx: Transformation, params: PyTree) -> State:
         if hasattr(leaf, "shape") and not isinstance(leaf, jax.Array):
             raise TypeError(
                 f"{tx.name}: {plan.layout.describe(i)} is a {type(leaf).__name__}, not a JAX or "
-                "NumPy array. For a state's shapes alone, use jax.eval_shape(tx.init, params)."
+                "NumPy array."
             )
     return _packed(ctx.count, init_node(tx, ctx), init_master_weights(plan), plan)
 
@@ -65,7 +66,7 @@ def update(
     apply: bool,
 ) -> tuple[PyTree, State]:
     """The updates, or with `apply` the leaves that they change, and the next state."""
-    offloads = any(link.offloads for link in tx.walk())
+    offloads = tx.has("offloads")
     if not offloads and any(map(is_on_host, jax.tree.leaves(state))):
         raise ValueError(f"{tx.name}: {_ON_THE_HOST}")
     state = unpadded(to_device(state) if offloads else state)
@@ -87,7 +88,7 @@ def update(
     master = MasterWeights(state.unrounded, ctx) if has_16_bits else None
     if floats is not None:
         floats = placement.inputs(floats, ctx.sparse) if placement else floats
-        is_exact = master and any(link.exact_params for link in tx.walk())
+        is_exact = master and tx.has("exact_params")
         ctx = ctx.replace(params=master.exact(floats) if master and is_exact else floats)
 
     def inputs(leaves: Leaves) -> Leaves:
@@ -169,8 +170,8 @@ def _check_keywords(tx: Transformation, extra: Mapping[str, Any]) -> None:
         if not any(link.accepts(name, extra) for link in links):
             known = ["params", *(name for link in links for name in link.extra_args)]
             close = difflib.get_close_matches(name, known, n=1)
-            advice = f" Did you mean {close[0]!r}?" if close else ""
-            raise TypeError(f"{tx.name}: no link takes the argument {name!r} of update.{advice}")
+            advice = f"Did you mean {close[0]!r}?" if close else _TO_IGNORE
+            raise TypeError(f"{tx.name}: no link takes the argument {name!r} of update. {advice}")
     for link in links:
         for name in link.extra_args:
             if name not in extra:

@@ -15,14 +15,14 @@ from jax import Array
 
 from gradtx.backend.mixing import mixes
 from gradtx.core.context import Context
-from gradtx.core.module.base import Module, data
-from gradtx.core.module.hyper import Hyper, Schedule, has_functions, hyper_fields, map_settings
+from gradtx.core.module.base import Module, data, required
+from gradtx.core.module.hyper import Schedule, has_functions, hyper_fields, map_settings
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Transformation
 from gradtx.core.trees.labels import Labels, ResolvedLabels
 from gradtx.core.trees.layout import Leaves
 from gradtx.numerics import sharded_like, widen
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 def holds_functions(tx: Transformation) -> bool:
@@ -42,7 +42,7 @@ def holds_functions(tx: Transformation) -> bool:
 class _Evaluated(Schedule):
     """A schedule's value at the present step."""
 
-    value: Hyper = data()
+    value: Any = required(data())
 
     def __call__(self, count: Any) -> Array:
         return self.value

@@ -9,8 +9,8 @@ from gradtx.core.plan import Plan, make_plan
 from gradtx.core.protocol import Transformation
 from gradtx.core.trees.layout import Layout, Leaves
 from gradtx.core.trees.leaves import is_float, is_float0, mismatch
-from gradtx.tree import PyTree
-from gradtx.tree.sparse import SPARSE_TYPES, Entries, densified
+from gradtx.pytrees import PyTree
+from gradtx.pytrees.sparse import Entries, densified, is_sparse
 
 
 def plan_for(tx: Transformation, grads: PyTree, params: PyTree) -> Plan:
@@ -27,13 +27,13 @@ class Gradients:
     def __init__(self, plan: Plan, grads: PyTree, has_params: bool) -> None:
         self._plan, self._layout, self._has_params = plan, plan.layout, has_params
         self._given = plan.layout.view(grads, f"{plan.name}: the gradient")
-        self._per_example = any(each.tx.per_example for each in plan.walk())
         self.values: Leaves = {}
         """The gradients of the leaves that can be trained."""
         self.sparse: dict[int, Entries] = {}
         self._unchanged: Leaves = {}
         given = self._given.present()
-        sparse = {i for i, g in given.items() if isinstance(g, SPARSE_TYPES)}
+        self._per_example = plan.tx.has("per_example") or _may_be_aggregated(plan, given)
+        sparse = {i for i, g in given.items() if is_sparse(g)}
         lazy = sparse - _dense_leaves(plan, sparse) if sparse else sparse
         for i, g in given.items():
             self._add(i, g, i in lazy)
@@ -43,7 +43,7 @@ class Gradients:
         try:
             if self._has_params and param is None:
                 raise ValueError("is an array, but the parameter is None.")
-            if isinstance(g, SPARSE_TYPES):
+            if is_sparse(g):
                 g, param = self._read_sparse(i, g, param, keep_sparse)
             if problem := mismatch(g, param, self._per_example):
                 raise ValueError(problem)
@@ -90,6 +90,16 @@ class Gradients:
             else:
                 result[i] = sharded_like(update, self._layout.leaves[i] if self._has_params else g)
         return self._given.replace(result)
+
+
+def _may_be_aggregated(root: Plan, grads: Leaves) -> bool:
+    """Whether each gradient has an axis of examples, which a hand-written link may remove.
+
+    If it does not, the shapes of the state or of the updates lead to an error.
+    """
+    params = root.layout.floats
+    has_axis = [i in params and len(getattr(g, "shape", ())) == params[i].ndim + 1 for i, g in grads.items()]
+    return any(link.stateful is None for link in root.tx.walk()) and set(has_axis) == {True}
 
 
 def _dense_leaves(root: Plan, sparse: set[int]) -> set[int]:

@@ -13,7 +13,7 @@ from jax import Array
 
 from gradtx.backend import cpu, shards
 from gradtx.core.storage import quantized
-from gradtx.core.storage.slots import Slot
+from gradtx.core.storage.slots import History, Slot
 from gradtx.core.storage.stochastic import rounded_slot
 from gradtx.core.trees.layout import CODES
 from gradtx.core.trees.leaves import fill_like, is_float, storage_dtype
@@ -23,10 +23,20 @@ from gradtx.numerics import cast, is_narrow, real_dtype, widen, working_dtype
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """What a rule's maths sees besides the gradient.
+    """What a rule's maths sees besides the gradient. gradtx makes these, and you only read them.
 
     Each slot, each shared number, whatever else `accumulate` returned, and the output of each
     transformation among the rule's fields is an attribute too.
+
+    Args:
+        slots: The slots, by name.
+        others: Those other attributes, by name.
+        param: The parameter, if the rule sets `needs_params`.
+        summary: What the rule's `summarize` returned for this step.
+        extra: The keyword arguments of `update` that the rule lists in `extra_args`.
+        step: The number t of this step, from 1.
+        time: t as a float.
+        rounding_key: It selects the random bits, if 16-bit slots are rounded stochastically.
     """
 
     slots: dict[str, Any]
@@ -117,7 +127,8 @@ def accumulate(
         return leaf.slots | kept, handed, next_turn
 
     coded: Any = {name: x for name, x in leaf.slots.items() if isinstance(x, Mapping)}
-    return cpu.in_a_branch(step, leaf.step > 0, leaf.slots) if coded else step()
+    keeps_history = any(isinstance(slot, History) for slot in rule.slots().values())
+    return cpu.in_a_branch(step, leaf.step > 0, leaf.slots) if coded or keeps_history else step()
 
 
 @jax.jit

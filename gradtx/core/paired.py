@@ -12,11 +12,16 @@ from gradtx.core.storage.master import master_weight
 from gradtx.core.storage.records import unpadded
 from gradtx.core.trees.layout import Layout
 from gradtx.numerics import is_narrow
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 class LookaheadParams(NamedTuple):
-    """The params that are trained, and the slow ones that are used for evaluation."""
+    """The two sets of params that `lookahead` updates, in optax's form.
+
+    Args:
+        fast: The params that are trained.
+        slow: The params to evaluate.
+    """
 
     fast: PyTree
     slow: PyTree
@@ -30,7 +35,7 @@ class LookaheadParams(NamedTuple):
 def is_pair(tx: Transformation, tree: PyTree) -> bool:
     """Whether `tx` takes this tree for `LookaheadParams`, which may be optax's own."""
     has_the_fields = getattr(type(tree), "_fields", None) == LookaheadParams._fields
-    return has_the_fields and any(link.keeps_slow_params for link in tx.walk())
+    return has_the_fields and tx.has("keeps_slow_params")
 
 
 def trained_half(tx: Transformation, params: PyTree) -> PyTree:

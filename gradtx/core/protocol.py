@@ -16,7 +16,7 @@ import jax
 from jax import Array
 
 from gradtx.core.module.base import Module
-from gradtx.core.module.hyper import Hyper, as_decay, hyper_fields, map_settings, value_at
+from gradtx.core.module.hyper import as_decay, hyper_fields, map_settings, value_at
 from gradtx.core.trees.layout import Layout, Leaves
 from gradtx.core.trees.leaves import is_float
 
@@ -125,6 +125,10 @@ class Transformation(Module):
 
         return self._with(**{name: replaced(vars(self)[name]) for name in self._leaf_fields})
 
+    def children_at(self, state: Any) -> list[Transformation]:
+        """The children to run, which its own entry in the state may give other numbers."""
+        return self.children
+
     def child_names(self) -> Sequence[str | None]:
         """The key under which each child's state is nested, if it is."""
         return [None] * len(self.children)
@@ -134,6 +138,10 @@ class Transformation(Module):
         yield self
         for child in self.children:
             yield from child.walk()
+
+    def has(self, trait: str) -> bool:
+        """Whether this transformation or one inside it has a trait."""
+        return any(getattr(link, trait) for link in self.walk())
 
     # Planning
 
@@ -183,7 +191,7 @@ class Transformation(Module):
         children = [child.prepared(fixed) for child in self.children]
         return self.with_children(children)._with(**map_settings(on_host, decays))
 
-    def current_value(self, field: str, state: Any, count: Array) -> Hyper:
+    def current_value(self, field: str, state: Any, count: Array) -> Any:
         """The value of a hyperparameter that the next update starts from."""
         return value_at(getattr(self, field), count)
 
@@ -239,5 +247,5 @@ class Transformation(Module):
 
 def init_node(tx: Transformation, ctx: Context) -> Node:
     """The state of a transformation and its children before any step."""
-    state = tx.init_state(ctx)
-    return Node(state, tuple(init_node(x, ctx.child(n)) for n, x in enumerate(tx.children)))
+    children = tx.children_at(state := tx.init_state(ctx))
+    return Node(state, tuple(init_node(x, ctx.child(n)) for n, x in enumerate(children)))

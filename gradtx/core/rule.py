@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from gradtx.backend import cpu
+from gradtx.backend.flax_boxes import with_fitting_annotations
 from gradtx.backend.mixing import mixes
 from gradtx.backend.shards import spread_like
 from gradtx.core import leaf as one_leaf
@@ -53,22 +54,23 @@ class Rule(GradientTransformation):
         needs_params: Whether the maths reads `leaf.param`.
         costly: Whether `accumulate` needs large temporaries.
 
-    >>> class sign_of_average(gradtx.Rule):
-    ...     beta: gradtx.Hyper = gradtx.decay_rate(0.9)
-    ...
-    ...     returns = "direction"
-    ...
-    ...     def slots(self):
-    ...         return {"mean": gradtx.Slot()}
-    ...
-    ...     def accumulate(self, g, leaf):
-    ...         return {"mean": self.beta.average(leaf.mean, g)}
-    ...
-    ...     def direction(self, g, leaf):
-    ...         return jnp.sign(leaf.mean)
-    >>> tx = sign_of_average()
-    >>> tx.update(-3.0, tx.init(0.0))[0]
-    Array(-1., dtype=float32)
+    Examples:
+        >>> class sign_of_average(gradtx.Rule):
+        ...     beta: gradtx.Hyper = gradtx.decay_rate(0.9)
+        ...
+        ...     returns = "direction"
+        ...
+        ...     def slots(self):
+        ...         return {"mean": gradtx.Slot()}
+        ...
+        ...     def accumulate(self, g, leaf):
+        ...         return {"mean": self.beta.average(leaf.mean, g)}
+        ...
+        ...     def direction(self, g, leaf):
+        ...         return jnp.sign(leaf.mean)
+        >>> tx = sign_of_average()
+        >>> tx.update(-3.0, tx.init(0.0))[0]
+        Array(-1., dtype=float32)
     """
 
     returns: ClassVar[Any] = None
@@ -186,7 +188,11 @@ class Rule(GradientTransformation):
                 # The maths of a matrix gathers it, but what is kept between steps can stay split.
                 is_gathered = (self.costly or slots[name].is_stack) and slots[name].like
                 state[name][i] = spread_like(x, param) if is_gathered and x is not None else x
-        return {name: ctx.plan.layout.build(x) for name, x in state.items()} | shared or None
+        layout = ctx.plan.layout
+        trees = {name: layout.build(x) for name, x in state.items()}
+        for name in (name for name, slot in slots.items() if slot.like):
+            trees[name] = with_fitting_annotations(trees[name], layout.tree)
+        return trees | shared or None
 
     def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
         children = [

@@ -1,47 +1,167 @@
 """The stored form of an optimizer's state, and its conversion to and from nodes."""
 
-import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gradtx.core.entries import (
+    INNER_COUNTS,
+    Hyperparams,
+    entries,
+    foreign_fields,
+    is_group,
+    link_name,
+    other_counts,
+    replaced,
+    search,
+)
 from gradtx.core.plan import Plan
-from gradtx.core.protocol import CLASSES, Node
+from gradtx.core.protocol import Node
 from gradtx.core.storage.records import plain
 from gradtx.core.trees.layout import Path
+from gradtx.optax_classes import MaskedState
 
 
-class State(NamedTuple):
+class _Fields(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    links: dict[str, Any]
+    unrounded: Any
+
+
+class State(_Fields):
     """The state of any transformation.
 
-    `state["name"]` is short for `state.links["name"]`, and `state.mu` finds the one link that
-    stores a `mu`, and decodes it if it is quantized or padded.
+    Its entries are found by name, and not by position. `state["scale_by_adam"]` is one link's
+    entry. `state.mu` finds the one link that stores a `mu`, and decodes it if it is quantized or
+    padded. optax's spellings `state[0].mu` and `state.inner_opt_state` work too.
+
+    Args:
+        count: The number of calls of `update` so far.
+        links: An entry for each link that has state, under the link's name.
+        unrounded: The master weights: for each 16-bit dtype, a tree of such params in float32.
     """
 
-    count: Array  # type: ignore[assignment]
-    """The number of calls of `update` so far."""
-    links: dict[str, Any]
-    """An entry for each link that has state, under the link's name."""
-    unrounded: Any
-    """The master weights: for each 16-bit dtype, a tree with such params' float32 values."""
+    __slots__ = ()
 
     def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, int):
+            return LinkAt(self)
         return self.links[key] if isinstance(key, str) else tuple.__getitem__(self, key)
 
     def __getattr__(self, name: str) -> Any:
-        found = [] if name.startswith("_") else find(self, name)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if (inner := self._inner(name)) is not None:
+            return inner
+        found = [*map(plain, search(self.links, name)), *foreign_fields(self.links, name)]
+        if len(found) > 1 and name in ("measurements", "measurement"):
+            merged = {key: x for each in found for key, x in each.items()}
+            found = [merged] if len(merged) == sum(map(len, found)) else found
         if len(found) != 1:
-            raise AttributeError(
-                f"{len(found)} links store {name!r}. Look in state.links, and for a hyperparameter "
-                "use gradtx.get_hyperparameter."
-            )
-        return found[0]
+            raise AttributeError(_not_found(name, len(found), self.links))
+        return Hyperparams(found[0]) if name == "hyperparams" else found[0]
+
+    def _inner(self, name: str) -> Any:
+        """What optax's wrappers keep under this name: the state of what they wrap."""
+        if name == "inner_states":
+            groups = {k: x for k, x in self.links.items() if is_group(k, x)}
+            return {k: MaskedState(self._replace(links=x)) for k, x in groups.items()} or None
+        for key in _WRAPPERS.get(name, ()):
+            if key in self.links and f"{key}_2" not in self.links:
+                links = dict(self.links)
+                count = links.pop(key).get(INNER_COUNTS.get(key), self.count)
+                return State(count, links, self.unrounded)
+        return None
+
+    def _holds(self, cls: Any) -> bool:
+        """Whether it stands in for one of optax's state classes, in `isinstance`."""
+        names = {link_name(path[-1]) for path, _ in entries(self.links)}
+        if cls._links and names.isdisjoint(cls._links):
+            return False
+        if "count" in cls._fields and "hyperparams" not in cls._fields:
+            only_count(self)  # The caller may be about to read it.
+        return True
+
+    def _replace(self, **values: Any) -> Self:
+        """The state with new values for its three fields, or for entries such as `mu`."""
+        own = {name: values.pop(name) for name in self._fields if name in values}
+        state = super()._replace(**own)
+        for name, value in values.items():
+            if (found := len(list(search(state.links, name)))) != 1:
+                raise ValueError(_not_found(name, found, state.links))
+            state = state._replace(links=replaced(state.links, name, value))
+        return state
 
 
-def _is_state(node: Any) -> bool:
+_WRAPPERS = {
+    "inner_opt_state": ["MultiSteps"],
+    "inner_state": ["apply_if_finite", "counted", "inject_hyperparams"],
+}
+
+
+class LinkAt:
+    """`state[i]`. A state does not record positions, so this finds an attribute by its name."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._state[key]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_replace":
+            self._refuse()
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return only_count(self._state) if name == "count" else getattr(self._state, name)
+
+    def _holds(self, cls: Any) -> bool:
+        return self._state._holds(cls)
+
+    def __iter__(self) -> NoReturn:
+        self._refuse()
+
+    def __repr__(self) -> str:
+        return f"<one of the links {list(self._state.links)}>"
+
+    def _refuse(self) -> NoReturn:
+        raise TypeError(
+            "gradtx keeps a state's entries by name, so state[i] only reads attributes, as in "
+            f"state[0].mu. For a whole entry, use state[name] with one of {list(self._state.links)}"
+            ". To change one, use gradtx.tree.set(state, mu=...)."
+        )
+
+
+jax.tree_util.register_pytree_node(LinkAt, LinkAt._refuse, lambda _, children: children)
+
+
+def only_count(state: State) -> Array:
+    """What optax calls `count`, if all links count alike."""
+    others = list(other_counts(state.links))
+    if others:
+        raise KeyError(
+            "The links of this optimizer count different things. Use state.count for the calls "
+            f"of update, or {' or '.join(others)} for a link's own updates."
+        )
+    return state.count
+
+
+def _not_found(name: str, found: int, links: Mapping[str, Any]) -> str:
+    advice = f"Use state[name] with one of {list(links)}."
+    if name == "hyperparams" and not found:
+        advice = "Build the optimizer with inject_hyperparams, or use gradtx.get_hyperparameter."
+    elif name.startswith("inner_"):
+        advice = f"The inner state is part of this one, so leave .{name} out."
+    elif not found:
+        advice += " For a hyperparameter, use gradtx.get_hyperparameter."
+    return f"{found} links store {name!r}. {advice}"
+
+
+def is_state(node: Any) -> bool:
+    """Whether it is a `State`, or the dict that one becomes if it is restored without a target."""
     is_restored = isinstance(node, Mapping) and node.keys() == set(State._fields)
     return is_restored or isinstance(node, State)
 
@@ -50,7 +170,7 @@ def as_state(state: Any, owner: str) -> State:
     """Also takes the plain dict that a checkpoint restored without a target holds."""
     if isinstance(state, State):
         return state
-    if _is_state(state):
+    if is_state(state):
         return State(**{field: state[field] for field in State._fields})
     raise TypeError(
         f"{owner}: the state must come from init(params), got a {type(state).__name__}. "
@@ -61,39 +181,14 @@ def as_state(state: Any, owner: str) -> State:
 
 def find(tree: Any, name: str) -> list[Any]:
     """Every entry or slot of this name in a state, which may be restored or lie inside optax's."""
-    states = filter(_is_state, jax.tree.leaves(tree, _is_state))
-    return [plain(x) for state in states for x in _search(as_state(state, name).links, name)]
+    states = filter(is_state, jax.tree.leaves(tree, is_state))
+    return [plain(x) for state in states for x in search(as_state(state, name).links, name)]
 
 
-def _search(group: Any, name: str) -> Iterator[Any]:
-    """It never looks inside a slot, where the params' own names begin."""
-    for key, value in group.items():
-        if not isinstance(value, dict):
-            yield from [value] * (key == name and not jax.tree_util.all_leaves([value]))
-        elif not _is_entry(key, value):
-            yield from _search(value, name)
-        elif name in value or name == key:
-            yield value.get(name, value)
-
-
-def _is_entry(key: Any, value: dict[Any, Any]) -> bool:
-    """Whether a dict is one link's entry, and not a group that bears a link's name."""
-    if (cls := _class_of(key)) is None or cls.stateful is False:
-        return False
-    nested = {k for k, x in value.items() if _class_of(k) and isinstance(x, dict | tuple)}
-    # `trace` has a slot of its own name, so a group of that name makes three in a row.
-    is_thrice = list(value) == [key] and isinstance(value[key], dict) and list(value[key]) == [key]
-    return not nested or (cls.has_slots(value) and not is_thrice)
-
-
-def _class_of(key: Any) -> Any:
-    return CLASSES.get(key) or CLASSES.get(re.sub(r"_\d+$", "", str(key)))
-
-
-def pack(entries: Mapping[Plan, Any]) -> dict[str, Any]:
+def pack(by_plan: Mapping[Plan, Any]) -> dict[str, Any]:
     """`State.links`, from each transformation's entry."""
     links: dict[str, Any] = {}
-    for plan, entry in entries.items():
+    for plan, entry in by_plan.items():
         if entry is not None and plan.key:
             group = links
             for name in plan.group:
@@ -131,10 +226,10 @@ def unpack(root: Plan, links: Mapping[str, Any]) -> Node:
 def counts(root: Plan, state: State) -> dict[Plan, Any]:
     """The count that each transformation's schedules read at the next update."""
     found: dict[Any, Any] = {None: state.count}
-    entries = root.entries(unpack(root, state.links))
-    for plan, entry in entries.items():
+    by_plan = root.entries(unpack(root, state.links))
+    for plan, entry in by_plan.items():
         found[plan] = plan.tx.inner_count(entry, found[plan.parent])
         for outer in plan.ancestors():
-            if (restarts := outer.tx.is_restarting(entries[outer])) is not False:
+            if (restarts := outer.tx.is_restarting(by_plan[outer])) is not False:
                 found[plan] = jnp.where(restarts, 0, found[plan])
     return found

@@ -6,13 +6,13 @@ from gradtx.core.apply import apply_updates, with_leaves
 from gradtx.core.paired import is_pair
 from gradtx.core.state import State, as_state
 from gradtx.core.transformation import GradientTransformation, as_transformation
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 def apply_gradients(
     tx: Any, grads: PyTree, state: Any, params: PyTree, **extra: Any
 ) -> tuple[PyTree, Any]:
-    """`tx.update` and `apply_updates` in one call. Returns the new params and the new state.
+    """Makes one step: `tx.update` and `apply_updates` in one call.
 
     Where `MultiSteps` only accumulates, it reads and writes neither the params nor the inner state.
 
@@ -23,10 +23,14 @@ def apply_gradients(
         params: The params.
         **extra: Keyword arguments for `tx.update`, such as `value`.
 
-    >>> tx = gradtx.sgd(0.5)
-    >>> params, state = gradtx.apply_gradients(tx, {"w": 1.0}, tx.init({"w": 2.0}), {"w": 2.0})
-    >>> params
-    {'w': Array(1.5, dtype=float32)}
+    Returns:
+        The new params and the new state.
+
+    Examples:
+        >>> tx = gradtx.sgd(0.5)
+        >>> params, state = gradtx.apply_gradients(tx, {"w": 1.0}, tx.init({"w": 2.0}), {"w": 2.0})
+        >>> params
+        {'w': Array(1.5, dtype=float32)}
     """
     try:
         own = as_transformation(tx)

@@ -1,51 +1,109 @@
 """The public type of every transformation, and the adapter for those of other libraries."""
 
+import abc
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, cast, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradtx.backend import optax_traits
+from gradtx.backend.mixing import reads_its_argument
 from gradtx.core import driver, functions
 from gradtx.core.context import Context
 from gradtx.core.effects import as_returns
 from gradtx.core.gradients import plan_for
-from gradtx.core.module.base import data, stable_method, static
-from gradtx.core.module.hyper import has_functions
+from gradtx.core.module.base import data, required, stable_method, static
+from gradtx.core.module.hyper import has_functions, with_arrays
 from gradtx.core.paired import is_pair, trained_half, update_pair
 from gradtx.core.plan import Plan
-from gradtx.core.protocol import Node, Transformation
-from gradtx.core.state import State, as_state, counts
+from gradtx.core.protocol import CLASSES, Node, Transformation
+from gradtx.core.state import State, as_state, counts, is_state
 from gradtx.core.storage.quantized import SMALLEST_LEAF
 from gradtx.core.trees.layout import Layout, Leaves, Path
-from gradtx.core.trees.leaves import fill_like, hide_constants, is_float, show_constants
+from gradtx.core.trees.leaves import (
+    fill_like,
+    hide_constants,
+    is_float,
+    show_constants,
+    with_placeholders,
+)
 from gradtx.numerics import sharded_like
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
+from gradtx.typing import (
+    OptState,
+    Params,
+    TransformationLike,
+    TransformInitFn,
+    TransformUpdateFn,
+    Updates,
+)
+
+# Training loops that take any optimizer pass these to all of them.
+_STANDARD_EXTRA_ARGS = frozenset({"value", "grad", "value_fn", "grad_fn", "obj_fn"})
 
 
-class GradientTransformation(Transformation):
+class _NamesTheAdapter(abc.ABCMeta):
+    """A library that insists on optax's own class prints the class that it got in its error."""
+
+    __instancecheck__, __subclasscheck__ = type.__instancecheck__, type.__subclasscheck__
+
+    def __str__(cls) -> str:
+        return f"{cls!r} (gradtx.to_optax(tx) makes an optax transformation of it)"
+
+
+class GradientTransformation(Transformation, metaclass=_NamesTheAdapter):
     """An `(init, update)` pair of pure functions, and a pytree of its own hyperparameters.
 
-    `GradientTransformation(init, update)` makes one from two functions that follow optax's
-    protocol. Its keyword `returns` declares what they return, as for a `Rule`, which is shorter
-    and runs in place.
+    Every optimizer and every combinator is one. `GradientTransformation(init, update)` makes one
+    from two functions of your own. By itself it is just those functions, as in optax. Inside a
+    combinator, its state becomes one entry of the combinator's `State`. For the maths of one leaf,
+    a `Rule` is shorter and runs in place.
 
-    >>> init, update = gradtx.sgd(0.5)
-    >>> update({"w": 1.0}, init({"w": 0.0}))[0]
-    {'w': Array(-0.5, dtype=float32)}
+    Args:
+        init: A function from the params to the first state.
+        update: A function `(updates, state, params=None, **extra) -> (updates, state)`.
+
+    Examples:
+        >>> init, update = gradtx.sgd(0.5)
+        >>> update({"w": 1.0}, init({"w": 0.0}))[0]
+        {'w': Array(-0.5, dtype=float32)}
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return object.__new__(Foreign if cls is GradientTransformation else cls)
+    if TYPE_CHECKING:
+
+        @overload
+        def __init__(self) -> None: ...
+        @overload
+        def __init__(
+            self, init: TransformInitFn, update: TransformUpdateFn, *, returns: str | None = None
+        ) -> None: ...
+        def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
+    else:
+
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls is GradientTransformation:
+                cls = Foreign if kwargs.get("returns") else FunctionPair
+            return object.__new__(cls)
+
+    @classmethod
+    def _signature(cls) -> inspect.Signature:  # type: ignore[override]
+        return inspect.signature(Foreign) if cls is GradientTransformation else super()._signature()
 
     @stable_method
-    def init(self, params: PyTree) -> State:
-        """The state before the first update."""
-        params = hide_constants(trained_half(self, params))
+    def init(self, params: Params) -> OptState:
+        """Returns the `State` before the first update.
+
+        Args:
+            params: The params. A `jax.ShapeDtypeStruct` stands for an array of unknown values, so
+                whatever the state copies from it is NaN until a checkpoint is loaded over it.
+        """
+        params = hide_constants(with_placeholders(trained_half(self, params)))
         tx, has_user_code = self._prepared[False]
         if has_user_code:
             # Traced first, so that a mask function which looks at values is refused.
@@ -57,9 +115,19 @@ class GradientTransformation(Transformation):
 
     @stable_method
     def update(
-        self, updates: PyTree, state: State, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, State]:
-        """Turns gradients into updates, and returns them with the next state."""
+        self, updates: Updates, state: OptState, params: Params | None = None, **extra: Any
+    ) -> tuple[Updates, OptState]:
+        """Turns gradients into updates, and returns them with the next state.
+
+        Args:
+            updates: The gradients.
+            state: The state, from `init` or from the last update. A transformation that needs no
+                state and no step count, such as clipping, takes any value here and returns it.
+            params: The params. Weight decay needs them, and so does any step on 16-bit params.
+            **extra: Keyword arguments for the links that take them, such as the loss as `value`.
+        """
+        if not (is_state(state) or is_state(params)) and self._is_stateless:
+            return self._without_state(updates, state, params, extra), state
         state = as_state(state, self.name)
         if is_pair(self, params):
             return update_pair(self, updates, state, params, extra)
@@ -70,6 +138,9 @@ class GradientTransformation(Transformation):
     ) -> tuple[PyTree, State]:
         is_traced = isinstance(state.count, jax.core.Tracer)
         tx, has_user_code = self._prepared[params is None or is_traced]
+        for name in _STANDARD_EXTRA_ARGS.intersection(extra):
+            if not any(link.accepts(name, extra) for link in tx.walk()):
+                extra = {key: x for key, x in extra.items() if key != name}
         takes_functions = any(map(callable, extra.values()))
         updates, params, extra = hide_constants((updates, params, extra))
         if has_user_code and not takes_functions:
@@ -83,19 +154,50 @@ class GradientTransformation(Transformation):
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.init, self.update))
 
+    def __getitem__(self, index: Any) -> Any:
+        return (self.init, self.update)[index]
+
+    def __len__(self) -> int:
+        return 2
+
+    def _replace(self, **functions: Any) -> "GradientTransformation":
+        """The pair with another `init` or `update`, as for optax's named tuple."""
+        return GradientTransformation(**{"init": self.init, "update": self.update} | functions)
+
+    def _without_state(self, updates: PyTree, given: Any, params: PyTree, extra: Any) -> PyTree:
+        def at(count: Any) -> PyTree:
+            return self._step(updates, State(count, {}, {}), params, extra, apply=False)[0]
+
+        if reads_its_argument(lambda count: hide_constants(at(count)), np.int32(0)):
+            as_state(given, self.name)
+        return at(np.int32(0))
+
+    @cached_property
+    def _is_stateless(self) -> bool:
+        return all(link.stateful is False for link in self.walk())
+
     @cached_property
     def _prepared(self) -> dict[bool, tuple[Transformation, bool]]:
-        return {fixed: (self.prepared(fixed), _has_user_code(self)) for fixed in (False, True)}
+        tx = with_arrays(self, traced_too=False)
+        return {fixed: (tx.prepared(fixed), _has_user_code(self)) for fixed in (False, True)}
 
 
 def _has_user_code(tx: Transformation) -> bool:
     return has_functions(tx) or any(map(functions.holds_functions, tx.walk()))
 
 
+if TYPE_CHECKING:
+    from gradtx.typing import Converted
+
+    Inner: TypeAlias = Converted[TransformationLike, GradientTransformation]
+else:
+    Inner = TransformationLike
+
+
 class Wrapper(GradientTransformation):
     """Hands everything to `inner`. A subclass changes the context that `inner` sees."""
 
-    inner: GradientTransformation = data(convert=lambda tx: as_transformation(tx))
+    inner: Inner = required(data(convert=lambda tx: as_transformation(tx)))
 
     supports_sparse = True
 
@@ -112,8 +214,8 @@ class Wrapper(GradientTransformation):
 class Foreign(GradientTransformation):
     """Two functions that follow optax's protocol. They see 16-bit leaves as float32."""
 
-    init_fn: Callable[..., Any] = static()
-    update_fn: Callable[..., Any] = static()
+    init_fn: Callable[..., Any] = required(static())
+    update_fn: Callable[..., Any] = required(static())
     _: KW_ONLY
     returns: str | None = static(None, convert=as_returns)  # type: ignore[misc]
 
@@ -121,7 +223,7 @@ class Foreign(GradientTransformation):
     couples_leaves = True
 
     def __init__(
-        self, init: Callable[..., Any], update: Callable[..., Any], *, returns: str | None = None
+        self, init: TransformInitFn, update: TransformUpdateFn, *, returns: str | None = None
     ) -> None:
         vars(self).update(init_fn=init, update_fn=update, returns=returns)
         self.__post_init__()
@@ -135,6 +237,10 @@ class Foreign(GradientTransformation):
     @cached_property
     def stages(self) -> Sequence[str | None]:
         return [self.returns] if self.returns else optax_traits.stages(self.update_fn)
+
+    @cached_property
+    def per_example(self) -> bool:  # type: ignore[override]
+        return optax_traits.takes_examples(self.update_fn)
 
     def accepts(self, keyword: str, extra: Mapping[str, Any]) -> bool:
         accepted = inspect.signature(self.update_fn).parameters
@@ -190,6 +296,25 @@ class Foreign(GradientTransformation):
         return fresh.build(view.present())
 
 
+class FunctionPair(Foreign):
+    """What `GradientTransformation(init, update)` makes: by itself, just those two functions."""
+
+    @property
+    def init(self) -> Any:
+        return self.init_fn
+
+    @property
+    def update(self) -> Any:
+        return self.update_fn
+
+    def own_state(self, state: State, params: PyTree) -> PyTree:
+        """The state of the two functions, from that of a chain which holds only them."""
+        entry = state.links.get(self.name)
+        fresh = Layout(self.init_fn(params))
+        view = fresh.view(entry, f"the state of {self.name}")
+        return fresh.replace(view.present())
+
+
 def _is_empty(state: PyTree) -> bool:
     treedef: Any = jax.tree.structure(state)
     return (treedef.num_nodes, treedef.num_leaves) == (1, 0)
@@ -197,13 +322,16 @@ def _is_empty(state: PyTree) -> bool:
 
 def as_transformation(tx: Any) -> GradientTransformation:
     """Takes any `(init, update)` pair, or any object with those two methods."""
-    if isinstance(tx, GradientTransformation):
+    if isinstance(tx, GradientTransformation) and not isinstance(tx, FunctionPair):
         return tx
     has_methods = hasattr(tx, "init") and hasattr(tx, "update") and not isinstance(tx, type)
     pair = (tx.init, tx.update) if has_methods else tx
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(callable, pair))):
         advice = " Did you forget to call it?" if callable(tx) else ""
         raise ValueError(f"must be a transformation or an (init, update) pair, got {tx!r}.{advice}")
+    # Its params are a pair and its gradient is not, which no other link could work with.
+    if arguments := optax_traits.lookahead_arguments(pair[1]):
+        return cast(Any, CLASSES["lookahead"])(**arguments)
     owner: Any = getattr(pair[1], "__self__", None)
     is_ours = isinstance(owner, GradientTransformation) and tuple(pair) == tuple(owner)
     return owner if is_ours else Foreign(*pair)

@@ -6,13 +6,13 @@ from typing import Any
 from gradtx.combinators.chain import chain
 from gradtx.combinators.complex import split_real_and_imaginary
 from gradtx.combinators.counts import count_per_leaf
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.transformation import GradientTransformation
 from gradtx.optimizers.recipe import Links, beta_aliases, pair
 from gradtx.rules.adam import scale_by_adam, scale_by_amsgrad
 from gradtx.rules.decay import NonNegativeDecay
 from gradtx.rules.momentum import trace
 from gradtx.rules.scaling import ScaleByLearningRate, negate
+from gradtx.typing import ScalarOrSchedule
 
 # Aliases, by which errors and `get_hyperparameter` use torch's names.
 LR = "scale_by_learning_rate.learning_rate"
@@ -23,8 +23,8 @@ BETAS = beta_aliases(
 
 def step(
     direction: GradientTransformation | None,
-    lr: Hyper,
-    weight_decay: Hyper,
+    lr: ScalarOrSchedule,
+    weight_decay: ScalarOrSchedule,
     maximize: bool,
     decoupled: bool = False,
 ) -> Links:
@@ -40,7 +40,7 @@ def elementwise(*links: GradientTransformation) -> GradientTransformation:
 
 
 def momentum_direction(
-    momentum: Hyper, dampening: Hyper, nesterov: bool
+    momentum: ScalarOrSchedule | None, dampening: ScalarOrSchedule | None, nesterov: bool
 ) -> GradientTransformation | None:
     if momentum is None:
         return None
@@ -48,7 +48,7 @@ def momentum_direction(
 
 
 def adam_direction(
-    betas: Sequence[Hyper], eps: Hyper, amsgrad: bool, **placement: Any
+    betas: Sequence[ScalarOrSchedule], eps: ScalarOrSchedule, amsgrad: bool, **placement: Any
 ) -> GradientTransformation:
     b1, b2 = pair(betas, "betas")
     if amsgrad:

@@ -19,13 +19,21 @@ def learning_rate_adaption(
     lr_alpha: ArrayLike = 0.01,
     normalized_lr_adaption: bool = True,
 ) -> Array:
-    """The next rate: lr·(1 − α·cos(grad, effgrad)), or unnormalized lr − α·⟨grad, effgrad⟩.
+    """Caffe2's `LearningRateAdaption` operator. To train with it, use `gradtx.adapt_learning_rate`.
 
-    Norms below 1e-12 count as 1e-12. The rate may have either sign. To train with it, use
-    `gradtx.adapt_learning_rate`.
+    Args:
+        lr: The learning rate, which may have either sign.
+        grad: The gradient.
+        effgrad: The previous step's direction.
+        lr_alpha: How fast the rate adapts.
+        normalized_lr_adaption: Whether to use the cosine. Norms below 1e-12 count as 1e-12.
 
-    >>> float(gradtx.dialects.caffe2.learning_rate_adaption(1.0, [2.0], [-3.0], lr_alpha=0.5))
-    1.5
+    Returns:
+        lr·(1 − lr_alpha·cos(grad, effgrad)), or without the cosine lr − lr_alpha·⟨grad, effgrad⟩.
+
+    Examples:
+        >>> float(gradtx.dialects.caffe2.learning_rate_adaption(1.0, [2.0], [-3.0], lr_alpha=0.5))
+        1.5
     """
     g, e = jnp.ravel(jnp.asarray(grad)), jnp.ravel(jnp.asarray(effgrad))
     if g.size != e.size:

@@ -12,15 +12,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gradtx.core.module.base import FieldError, data, static
+from gradtx.core.module.base import FieldError, data, required, static
 from gradtx.core.module.fields import as_number, choice, integer, number
-from gradtx.core.module.hyper import Hyper, Schedule, as_schedule
+from gradtx.core.module.hyper import Schedule, as_schedule
 from gradtx.core.transformation import GradientTransformation
 from gradtx.dialects._scheduler import Scheduler
 from gradtx.numerics import safe_power
 from gradtx.rules.plateau import reduce_on_plateau
-from gradtx.schedules import join_schedules
 from gradtx.schedules.basic import cosine, line
+from gradtx.schedules.joined import join_schedules
+from gradtx.typing import Number, Scalar
 
 __all__ = [
     "constant_lr",
@@ -42,23 +43,27 @@ _LEAST_DIVISOR = 1e-30
 
 
 class _FromBaseRate(Scheduler):
-    lr: Hyper = number()
+    lr: Number = required(number())
 
     def levels(self) -> tuple[ArrayLike, ...]:
         return (self.lr,)
 
 
 class step_lr(_FromBaseRate):
-    """`StepLR`: lr·γ^⌊t/step_size⌋."""
+    """`StepLR`: lr·gamma^⌊t/step_size⌋.
 
-    step_size: Hyper = number(at_least=1)
-    gamma: Hyper = number(0.1, at_least=0)
+    Args:
+        step_size: The number of steps between two falls.
+    """
+
+    step_size: Number = required(number(at_least=1))
+    gamma: Number = number(0.1, at_least=0)
 
     def at(self, step: Array) -> ArrayLike:
         return self.lr * safe_power(self.gamma, lax.stop_gradient(step // self.step_size))
 
 
-def _as_milestones(milestones: Any) -> tuple[Hyper, ...]:
+def _as_milestones(milestones: Any) -> tuple[Any, ...]:
     try:
         return tuple(map(as_number, milestones))
     except TypeError:
@@ -66,10 +71,14 @@ def _as_milestones(milestones: Any) -> tuple[Hyper, ...]:
 
 
 class multi_step_lr(_FromBaseRate):
-    """`MultiStepLR`: lr, multiplied by γ at each milestone."""
+    """`MultiStepLR`: lr, multiplied by gamma at each milestone.
 
-    milestones: Sequence[Hyper] = data(convert=_as_milestones)
-    gamma: Hyper = number(0.1, at_least=0)
+    Args:
+        milestones: The steps at which it falls.
+    """
+
+    milestones: Sequence[Any] = required(data(convert=_as_milestones))
+    gamma: Number = number(0.1, at_least=0)
 
     def at(self, step: Array) -> ArrayLike:
         passed = sum((step >= milestone for milestone in self.milestones), jnp.zeros_like(step))
@@ -77,19 +86,23 @@ class multi_step_lr(_FromBaseRate):
 
 
 class exponential_lr(_FromBaseRate):
-    """`ExponentialLR`: lr·γᵗ."""
+    """`ExponentialLR`: lr·gammaᵗ."""
 
-    gamma: Hyper = number(at_least=0)
+    gamma: Number = required(number(at_least=0))
 
     def at(self, step: Array) -> ArrayLike:
         return self.lr * safe_power(self.gamma, step)
 
 
 class constant_lr(_FromBaseRate):
-    """`ConstantLR`: lr·factor for `total_iters` steps, and then lr."""
+    """`ConstantLR`: lr·factor at first, and then lr.
 
-    factor: Hyper = number(1 / 3, at_least=0)
-    total_iters: Hyper = number(5, at_least=0)
+    Args:
+        factor: The factor on the first steps.
+    """
+
+    factor: Number = number(1 / 3, at_least=0)
+    total_iters: Number = number(5, at_least=0)
 
     def at(self, step: Array) -> ArrayLike:
         factor = jnp.where(step < self.total_iters, self.factor, 1)
@@ -97,11 +110,16 @@ class constant_lr(_FromBaseRate):
 
 
 class linear_lr(_FromBaseRate):
-    """`LinearLR`: a straight line from lr·start_factor to lr·end_factor."""
+    """`LinearLR`: a straight line from lr·start_factor to lr·end_factor.
 
-    start_factor: Hyper = number(1 / 3, at_least=0)
-    end_factor: Hyper = number(1.0, at_least=0)
-    total_iters: Hyper = number(5, at_least=0)
+    Args:
+        start_factor: The first factor on lr.
+        end_factor: The last one.
+    """
+
+    start_factor: Number = number(1 / 3, at_least=0)
+    end_factor: Number = number(1.0, at_least=0)
+    total_iters: Number = number(5, at_least=0)
 
     def at(self, step: Array) -> ArrayLike:
         factor = line(step, self.start_factor, self.end_factor, self.total_iters)
@@ -109,31 +127,44 @@ class linear_lr(_FromBaseRate):
 
 
 class polynomial_lr(_FromBaseRate):
-    """`PolynomialLR`: lr·(1 − t/total_iters)^power."""
+    """`PolynomialLR`: lr·(1 − t/total_iters)^power.
 
-    total_iters: Hyper = number(5, at_least=0)
-    power: Hyper = number(1.0, at_least=0)
+    Args:
+        power: The exponent.
+    """
+
+    total_iters: Number = number(5, at_least=0)
+    power: Number = number(1.0, at_least=0)
 
     def at(self, step: Array) -> ArrayLike:
         factor = safe_power(line(step, 1.0, 0.0, self.total_iters), self.power)
         return self.lr * _unless_empty(factor, 1.0, self.total_iters)
 
 
-def _unless_empty(factor: Array, first: Hyper, total_iters: Hyper) -> Array:
+def _unless_empty(factor: Array, first: Any, total_iters: Any) -> Array:
     """With no `total_iters`, torch never leaves the first value."""
     return jnp.where(total_iters == 0, first, factor)
 
 
-def sequential_lr(schedulers: Sequence[Schedule], milestones: Sequence[Hyper]) -> Schedule:
-    """`SequentialLR`: at each milestone the next schedule starts."""
+def sequential_lr(schedulers: Sequence[Schedule], milestones: Sequence[Any]) -> Schedule:
+    """`SequentialLR`: runs schedules one after another.
+
+    Args:
+        schedulers: The schedules.
+        milestones: The steps at which the second and the later ones start.
+    """
     return join_schedules(schedulers, milestones)
 
 
 class cosine_annealing_lr(_FromBaseRate):
-    """`CosineAnnealingLR`: a cosine from lr to `eta_min`, which rises again after `T_max`."""
+    """`CosineAnnealingLR`: eta_min + (lr − eta_min)·(1 + cos(π·t/T_max))/2.
 
-    T_max: Hyper = number(at_least=1)
-    eta_min: Hyper = number(0.0)
+    Args:
+        T_max: The number of steps to the lowest value. After that it rises again.
+    """
+
+    T_max: Number = required(number(at_least=1))
+    eta_min: Number = number(0.0)
 
     def at(self, step: Array) -> ArrayLike:
         folded = self.T_max - abs(step % (2 * self.T_max) - self.T_max)
@@ -144,11 +175,19 @@ class cosine_annealing_lr(_FromBaseRate):
 
 
 class cosine_annealing_warm_restarts(_FromBaseRate):
-    """`CosineAnnealingWarmRestarts`: cosines of `T_0` steps, growing by the factor `T_mult`."""
+    """`CosineAnnealingWarmRestarts`: half a cosine wave from lr to `eta_min`, again and again.
 
-    T_0: Hyper = number(at_least=1)
+    Args:
+        T_0: The number of steps in the first wave.
+        T_mult: Each wave is this many times as long as the one before.
+
+    References:
+        Loshchilov and Hutter, 2017, https://arxiv.org/abs/1608.03983
+    """
+
+    T_0: Number = required(number(at_least=1))
     T_mult: int = integer(1)
-    eta_min: Hyper = number(0.0)
+    eta_min: Number = number(0.0)
 
     def at(self, step: Array) -> ArrayLike:
         if self.T_mult == 1:
@@ -173,17 +212,23 @@ def _as_cycle_momentum(wanted: bool) -> bool:
 
 
 class cyclic_lr(Scheduler):
-    """`CyclicLR`: triangles from `base_lr` to `max_lr`. See `momentum` for torch's cycle of that.
+    """`CyclicLR`: triangles from `base_lr` up to `max_lr`.
 
-    Their height halves with each cycle in the mode "triangular2", and is γᵗ in "exp_range".
+    Args:
+        base_lr: The lowest value.
+        step_size_up: The number of steps on the way up.
+        step_size_down: The number on the way down. The default is the same.
+        mode: The height is constant for `"triangular"`, halves with each cycle for `"triangular2"`,
+            and is multiplied by gammaᵗ for `"exp_range"`.
+        gamma: The decay of that last mode.
     """
 
-    base_lr: Hyper = number()
-    max_lr: Hyper = number()
-    step_size_up: Hyper = number(2000, at_least=1)
-    step_size_down: Hyper = number(None, at_least=0)
+    base_lr: Number = required(number())
+    max_lr: Number = required(number())
+    step_size_up: Number = number(2000, at_least=1)
+    step_size_down: Number = number(None, at_least=0)
     mode: str = choice("triangular", "triangular2", "exp_range")
-    gamma: Hyper = number(1.0, at_least=0)
+    gamma: Number = number(1.0, at_least=0)
     _: dataclasses.KW_ONLY
     cycle_momentum: bool = static(False, convert=_as_cycle_momentum)
 
@@ -198,31 +243,41 @@ class cyclic_lr(Scheduler):
     def levels(self) -> tuple[ArrayLike, ...]:
         return self.base_lr, self.max_lr
 
-    def momentum(self, base_momentum: Hyper = 0.8, max_momentum: Hyper = 0.9) -> Self:
+    def momentum(self, base_momentum: Scalar = 0.8, max_momentum: Scalar = 0.9) -> Self:
         """The schedule that torch's `cycle_momentum` gives the momentum, or `betas[0]`."""
-        return dataclasses.replace(self, base_lr=max_momentum, max_lr=base_momentum)
+        return self._checked_with(base_lr=max_momentum, max_lr=base_momentum)
 
 
 class one_cycle_lr(Scheduler):
     """`OneCycleLR`, whose phases end one step before those of `cosine_onecycle_schedule`.
 
-    It lasts `total_steps`, or else `epochs`·`steps_per_epoch`, and then stays at its last value.
-    See `momentum` for torch's cycle of that.
+    Args:
+        total_steps: Its length. After that it stays at its last value.
+        epochs: With `steps_per_epoch`, another way to give the length.
+        pct_start: The share of the steps in which it rises.
+        anneal_strategy: `"cos"` or `"linear"`.
+        div_factor: The first value is `max_lr` over this.
+        final_div_factor: The last value is the first one over this.
+        three_phase: Whether it returns to the first value before the last fall.
 
-    >>> rate = gradtx.dialects.torch.lr_scheduler.one_cycle_lr(0.1, epochs=5, steps_per_epoch=20)
-    >>> tx = gradtx.dialects.torch.sgd(rate, momentum=rate.momentum())
+    Examples:
+        >>> rate = gradtx.dialects.torch.lr_scheduler.one_cycle_lr(0.1, total_steps=100)
+        >>> tx = gradtx.dialects.torch.sgd(rate, momentum=rate.momentum())
+
+    References:
+        Smith and Topin, 2019, https://arxiv.org/abs/1708.07120
     """
 
-    max_lr: Hyper = number()
-    total_steps: Hyper = number(None, at_least=1)
+    max_lr: Number = required(number())
+    total_steps: Number = number(None, at_least=1)
     _: dataclasses.KW_ONLY
-    epochs: Hyper = number(None, at_least=1)
-    steps_per_epoch: Hyper = number(None, at_least=1)
-    pct_start: Hyper = number(0.3, at_least=0, at_most=1)
+    epochs: Number = number(None, at_least=1)
+    steps_per_epoch: Number = number(None, at_least=1)
+    pct_start: Number = number(0.3, at_least=0, at_most=1)
     anneal_strategy: str = choice("cos", "linear")
     cycle_momentum: bool = static(False, convert=_as_cycle_momentum)
-    div_factor: Hyper = number(25.0, at_least=_LEAST_DIVISOR)
-    final_div_factor: Hyper = number(1e4, at_least=_LEAST_DIVISOR)
+    div_factor: Number = number(25.0, at_least=_LEAST_DIVISOR)
+    final_div_factor: Number = number(1e4, at_least=_LEAST_DIVISOR)
     three_phase: bool = static(False)
 
     def __post_init__(self) -> None:
@@ -243,7 +298,7 @@ class one_cycle_lr(Scheduler):
             value = jnp.where(step <= stop[0], self._phase(step, start, stop), value)
         return value
 
-    def _phase(self, step: Array, start: tuple[Hyper, Hyper], stop: tuple[Hyper, Hyper]) -> Array:
+    def _phase(self, step: Array, start: tuple[Any, Any], stop: tuple[Any, Any]) -> Array:
         (begin, old), (end, new) = start, stop
         if self.anneal_strategy == "linear":
             return line(step - begin, old, new, end - begin)
@@ -252,10 +307,10 @@ class one_cycle_lr(Scheduler):
     def levels(self) -> tuple[ArrayLike, ...]:
         return self.max_lr, self.max_lr / self.div_factor
 
-    def momentum(self, base_momentum: Hyper = 0.85, max_momentum: Hyper = 0.95) -> Self:
+    def momentum(self, base_momentum: Scalar = 0.85, max_momentum: Scalar = 0.95) -> Self:
         """The schedule that torch's `cycle_momentum` gives the momentum, or `betas[0]`."""
         ratio = base_momentum / max_momentum
-        return dataclasses.replace(self, max_lr=base_momentum, div_factor=ratio, final_div_factor=1)
+        return self._checked_with(max_lr=base_momentum, div_factor=ratio, final_div_factor=1)
 
 
 class _TorchPlateau(reduce_on_plateau):
@@ -269,18 +324,26 @@ class _TorchPlateau(reduce_on_plateau):
 
 
 def reduce_lr_on_plateau(
-    factor: Hyper = 0.1,
+    factor: Scalar = 0.1,
     patience: int = 10,
-    threshold: Hyper = 1e-4,
+    threshold: Scalar = 1e-4,
     threshold_mode: str = "rel",
     cooldown: int = 0,
-    min_scale: Hyper = 0.0,
+    min_scale: Scalar = 0.0,
     *,
     mode: str = "min",
 ) -> GradientTransformation:
-    """`ReduceLROnPlateau` in the mode "min", as a link to follow the optimizer in a chain.
+    """`ReduceLROnPlateau`, as a link to follow the optimizer. It needs `update(..., value=loss)`.
 
-    `min_scale` is torch's `min_lr` over the base rate. See `reduce_on_plateau`.
+    Args:
+        factor: What `state.scale` is multiplied by.
+        patience: How many losses in a row may fail to improve before the next such one cuts the
+            scale.
+        threshold: The least change that counts as an improvement.
+        threshold_mode: Whether that is relative, `"rel"`, or absolute, `"abs"`.
+        cooldown: How many losses to ignore after a cut.
+        min_scale: torch's `min_lr`, over the base learning rate.
+        mode: It must be `"min"`. To maximize a value, pass its negative.
     """
     if mode != "min":
         raise ValueError(
@@ -297,10 +360,14 @@ def reduce_lr_on_plateau(
 
 
 class per_epoch(Schedule):
-    """`schedule`, read at the number of whole epochs."""
+    """Reads a schedule at the number of whole epochs, as if torch stepped it once an epoch.
 
-    schedule: Schedule = data(convert=as_schedule)
-    steps_per_epoch: int = integer()
+    Args:
+        schedule: The schedule.
+    """
+
+    schedule: Schedule = required(data(convert=as_schedule))
+    steps_per_epoch: int = required(integer())
 
     def __call__(self, count: ArrayLike) -> Array:
         return self.schedule(jnp.asarray(count) // self.steps_per_epoch)

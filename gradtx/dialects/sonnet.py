@@ -3,7 +3,6 @@
 from typing import Any
 
 from gradtx.core.context import Context
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation
 from gradtx.core.trees.layout import Leaves
@@ -12,6 +11,7 @@ from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.moments import scale_by_rms, scale_by_stddev
 from gradtx.rules.momentum import trace
 from gradtx.rules.scaling import ScaleByLearningRate
+from gradtx.typing import ScalarOrSchedule
 
 __all__ = ["rmsprop"]
 
@@ -41,16 +41,23 @@ class _InputChecks(GradientTransformation):
 
 @recipe(epsilon="scale_by_rms.eps scale_by_stddev.eps", momentum="trace.decay")
 def rmsprop(
-    learning_rate: Hyper,
-    decay: Hyper = 0.9,
-    momentum: Hyper = None,
-    epsilon: Hyper = 1e-10,
+    learning_rate: ScalarOrSchedule,
+    decay: ScalarOrSchedule = 0.9,
+    momentum: ScalarOrSchedule | None = None,
+    epsilon: ScalarOrSchedule = 1e-10,
     centered: bool = False,
 ) -> Links:
-    """`snt.optimizers.RMSProp`: b ← μ·b + lr·g/√(v + ε), and the step is −b.
+    """`snt.optimizers.RMSProp`: b ← momentum·b + learning_rate·g/√(v + epsilon), and update = −b.
 
-    With `centered`, v is the moving variance. `momentum=None` gives the numbers of Sonnet's 0 and
-    keeps no buffer.
+    Args:
+        learning_rate: The step size: a number or a schedule.
+        decay: The decay rate of v, the moving average of g².
+        momentum: The decay rate of b. `None` gives the numbers of Sonnet's 0, and keeps no buffer.
+        epsilon: A small number that keeps the divisor above 0.
+        centered: Whether v is the moving variance instead.
+
+    References:
+        Tieleman and Hinton, 2012, "Neural Networks for Machine Learning", lecture 6
     """
     return [
         _InputChecks(),

@@ -4,14 +4,20 @@ from typing import Any
 
 from gradtx.core.state import State
 from gradtx.core.transformation import GradientTransformation
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 def to_optax(tx: GradientTransformation) -> Any:
-    """`tx` as an `optax.GradientTransformationExtraArgs`.
+    """Wraps a transformation in optax's own class, which libraries such as NumPyro insist on.
 
-    optax's wrappers take `tx` as it is, but pass extra arguments only to their own type. They pass
-    each link all of them, so the result ignores those that `tx` does not take.
+    optax's wrappers take `tx` as it is, but pass keyword arguments only to their own class. The
+    result ignores those that `tx` does not take.
+
+    Args:
+        tx: The transformation.
+
+    Returns:
+        An `optax.GradientTransformationExtraArgs`.
     """
     import optax
 

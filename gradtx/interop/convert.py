@@ -10,27 +10,39 @@ from gradtx.core.driver import first_context
 from gradtx.core.paired import trained_half
 from gradtx.core.state import State, as_state, pack, unpack
 from gradtx.core.storage.records import plain, stored_like
-from gradtx.core.transformation import GradientTransformation
+from gradtx.core.transformation import FunctionPair, GradientTransformation
 from gradtx.core.trees.layout import Layout, is_one_array
 from gradtx.core.trees.leaves import hide_constants, show_constants
 from gradtx.interop.ordering import sorted_by_path
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 # Explicit axes need a jit, or a mesh that is set.
 _stored_like = jax.jit(stored_like)
 
 
 def convert_state(tx: GradientTransformation, state: State, params: PyTree) -> State:
-    """A state with the form and the sharding that `tx.init(params)` has, and the values of `state`.
+    """Brings a saved state into the form and the sharding that `tx.init(params)` has.
 
-    That may have been saved on another mesh, by an earlier release, or with or without
-    `quantize_state` and `shard_state`. A leaf that had no slots or no master weights gets new ones.
+    A leaf that had no slots or no master weights gets new ones.
 
-    >>> params, tx = jnp.ones((64, 64)), gradtx.adam(1e-3)
-    >>> small = gradtx.convert_state(gradtx.quantize_state(tx), tx.init(params), params)
-    >>> small["scale_by_adam"]["mu"]["block_codes"].dtype
-    dtype('int8')
+    Args:
+        tx: The optimizer to go on with.
+        state: A state that may come from another mesh or an earlier release, and from the optimizer
+            with or without `quantize_state`, `shard_state`, `offload_state` and
+            `stochastic_rounding`.
+        params: The params as they are now.
+
+    Returns:
+        The state for `tx`.
+
+    Examples:
+        >>> params, tx = jnp.ones((64, 64)), gradtx.adam(1e-3)
+        >>> small = gradtx.convert_state(gradtx.quantize_state(tx), tx.init(params), params)
+        >>> small["scale_by_adam"]["mu"]["block_codes"].dtype
+        dtype('int8')
     """
+    if isinstance(tx, FunctionPair):
+        return tx.own_state(as_state(state, "convert_state"), params)
     state, start = as_state(state, "convert_state"), tx.init(params)
     arrays = show_constants(hide_constants(trained_half(tx, params)))
     plan = first_context(tx, arrays).plan

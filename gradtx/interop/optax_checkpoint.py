@@ -3,7 +3,7 @@
 from gradtx.core.state import State
 from gradtx.interop.entries import Entry
 from gradtx.interop.optax_forms import recognized
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 _STATE_NAMES = "opt_state", "optimizer_state"
 

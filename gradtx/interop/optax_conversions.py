@@ -112,8 +112,8 @@ def _muon(pair: Pair) -> dict[str, Any]:
     return {}
 
 
-def _optimism(pair: Pair) -> dict[str, Any]:
-    if (first := pair.entry["is_initial_step"]).take_number():
+def _first_step_flag(pair: Pair, field: str) -> dict[str, Any]:
+    if (first := pair.entry[field]).take_number():
         pair.clock.readings[first.place] = 0
     pair.clock.at_least = 1
     return {}
@@ -152,14 +152,17 @@ CONVERSIONS: dict[str, Callable[[Pair], dict[str, Any]]] = {
     "dadapt_step": lambda pair: {"last_rate": AS_IT_IS},
     "hutchinson_estimator_diag_hessian": lambda pair: {"rng_key": pair.entry["key"].take()},
     "mechanize": lambda pair: {"last_scale": AS_IT_IS},
+    "momo_adam_step": lambda pair: {"tau": AS_IT_IS},
+    "momo_step": lambda pair: {"tau": AS_IT_IS},
     "prodigy_step": lambda pair: {"last_rate": AS_IT_IS},
     "reduce_on_plateau": _plateau,
     "sam": _climb,
     "scale_by_backtracking_linesearch": _search,
     "scale_by_distance_over_gradients": _distance,
+    "scale_by_dog": lambda pair: _first_step_flag(pair, "is_init_step"),
     "scale_by_lbfgs": _history,
     "scale_by_muon": _muon,
-    "scale_by_optimistic_gradient": _optimism,
+    "scale_by_optimistic_gradient": lambda pair: _first_step_flag(pair, "is_initial_step"),
     "scale_by_rprop": _begun,
     "scale_by_sm3": _bounds,
     "scale_by_stddev": _variance,

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from gradtx.interop.entries import Entry
+from gradtx.optax_classes import COUNTERPARTS
 
 
 class Form(NamedTuple):
@@ -22,74 +23,32 @@ def _form(kind: str | None, fields: str, counters: str = "") -> Form:
     return Form(kind, frozenset(f"{fields} {counters}".split()), tuple(counters.split()))
 
 
-_ADAM = _form("ScaleByAdamState", "mu nu", "count")
-_ESTIMATES = "exp_avg exp_avg_sq grad_sum estim_lr numerator_weighted"
-_SEARCH = "learning_rate value grad info"
+def _of_class(cls: Any, counters: str | None) -> Form:
+    counters = "count" * ("count" in cls._fields) if counters is None else counters
+    return _form(cls.__name__, " ".join(cls._fields), counters)
 
+
+# Where the number of updates is not in a field named `count`.
+_COUNTERS = {
+    "apply_every": "",
+    "conditionally_mask": "step",
+    "conditionally_transform": "step",
+    "reduce_on_plateau": "",
+    "scale_by_adan": "t",
+    "scale_by_ademamix": "count count_m2",
+    "scale_by_simplified_ademamix": "t",
+}
 _FORMS = {
-    "MultiSteps": _form(
-        "MultiStepsState", "mini_step gradient_step inner_opt_state acc_grads skip_state"
-    ),
-    "add_noise": _form("AddNoiseState", "rng_key", "count"),
-    "apply_every": _form("ApplyEvery", "count grad_acc"),
-    "apply_if_finite": _form(
-        "ApplyIfFiniteState", "notfinite_count last_finite total_notfinite inner_state"
-    ),
-    "conditionally_mask": _form("ConditionallyMaskState", "inner_state", "step"),
-    "conditionally_transform": _form("ConditionallyTransformState", "inner_state", "step"),
-    "dadapt_step": _form("DAdaptAdamWState", _ESTIMATES, "count"),
-    "differentially_private_aggregate": _form("DifferentiallyPrivateAggregateState", "rng_key"),
-    "ema": _form("EmaState", "ema", "count"),
-    "hutchinson_estimator_diag_hessian": _form("HutchinsonState", "key"),
-    "lookahead": _form("LookaheadState", "fast_state steps_since_sync"),
-    "mechanize": _form("MechanicState", "base_optimizer_state r m v s x0", "count"),
-    "monitor": _form("MonitorState", "measurements measure_states"),
-    "prodigy_step": _form("ProdigyState", f"{_ESTIMATES} params0", "count"),
-    "reduce_on_plateau": _form(
-        "ReduceLROnPlateauState", "scale best_value plateau_count cooldown_count count avg_value"
-    ),
-    "sam": _form("SAMState", "steps_since_sync opt_state adv_state cache"),
-    "scale_by_adadelta": _form("ScaleByAdaDeltaState", "e_g e_x"),
-    "scale_by_adam": _ADAM,
-    "scale_by_adamax": _ADAM,
-    "scale_by_adan": _form("ScaleByAdanState", "m v n g", "t"),
-    "scale_by_ademamix": _form("ScaleByAdemamixState", "m1 m2 nu", "count count_m2"),
-    "scale_by_adopt": _ADAM,
-    "scale_by_amsgrad": _form("ScaleByAmsgradState", "mu nu nu_max", "count"),
-    "scale_by_backtracking_linesearch": _form("ScaleByBacktrackingLinesearchState", _SEARCH),
-    "scale_by_belief": _form("ScaleByBeliefState", "mu nu", "count"),
+    name: _of_class(cls, _COUNTERS.get(name))
+    for name, cls in COUNTERPARTS.items()
+    if name != "inject_hyperparams"
+} | {
     "scale_by_distance_over_gradients": _form(
         "ScaleByDistanceOverGradientsState", "max_dist grad_sum_of_squares init_params"
     ),
-    "scale_by_factored_rms": _form("FactoredState", "v_row v_col v", "count"),
-    "scale_by_galore": _form("GaLoreState", "base_optimizer_state projector", "count"),
-    "scale_by_lbfgs": _form(
-        "ScaleByLBFGSState",
-        "params updates diff_params_memory diff_updates_memory weights_memory",
-        "count",
-    ),
-    "scale_by_lion": _form("ScaleByLionState", "mu", "count"),
-    "scale_by_madgrad": _form("MadgradState", "grad_sum_sq s x0", "count"),
-    "scale_by_muon": _form("MuonState", "mu ns_coeffs", "count"),
-    "scale_by_novograd": _form("ScaleByNovogradState", "mu nu", "count"),
     "scale_by_optimistic_gradient": _form(
         "ScaleByOptimisticGradientState", "is_initial_step previous_gradient"
     ),
-    "scale_by_radam": _ADAM,
-    "scale_by_rms": _form("ScaleByRmsState", "nu"),
-    "scale_by_rprop": _form("ScaleByRpropState", "step_sizes prev_updates"),
-    "scale_by_rss": _form("ScaleByRssState", "sum_of_squares"),
-    "scale_by_sm3": _form("ScaleBySM3State", "mu nu"),
-    "scale_by_sophia": _form("SophiaState", "mu nu hessian_fn_state", "count"),
-    "scale_by_stddev": _form("ScaleByRStdDevState", "mu nu"),
-    "scale_by_yogi": _ADAM,
-    "scale_by_zoom_linesearch": _form("ScaleByZoomLinesearchState", _SEARCH),
-    "schedule_free": _form(
-        "ScheduleFreeState", "b1 weight_sum step_count max_lr base_optimizer_state z"
-    ),
-    "snapshot": _form("SnapshotState", "measurement"),
-    "trace": _form("TraceState", "trace"),
-    "zero_nans": _form("ZeroNansState", "found_nan"),
 }
 _BIAS_CORRECTED = {
     "scale_by_rms": _form("ScaleByRmsWithCountState", "nu", "count"),

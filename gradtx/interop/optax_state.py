@@ -7,29 +7,35 @@ import jax
 import numpy as np
 
 from gradtx.combinators.counts import count_per_leaf
+from gradtx.combinators.inject import InjectHyperparams
 from gradtx.core.functions import as_tree
+from gradtx.core.module.hyper import Schedule
 from gradtx.core.state import State
-from gradtx.core.transformation import Foreign, GradientTransformation
+from gradtx.core.transformation import (
+    Foreign,
+    FunctionPair,
+    GradientTransformation,
+    as_transformation,
+)
 from gradtx.core.trees.layout import Layout, Path
 from gradtx.interop.clock import Clock, checked_count
 from gradtx.interop.entries import Entry
-from gradtx.interop.injection import check_injected
+from gradtx.interop.injection import carry_over, check_injected
 from gradtx.interop.optax_checkpoint import refuse_other_things
 from gradtx.interop.optax_conversions import CONVERSIONS
-from gradtx.interop.optax_forms import form_of, form_with_fields, recognized
+from gradtx.interop.optax_forms import form_of, form_with_fields, is_injection, recognized
 from gradtx.interop.optax_level import Level
 from gradtx.interop.optax_pair import AS_IT_IS, Pair
 from gradtx.interop.target import Site, Target, named_children
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 def from_optax(
     tx: GradientTransformation, optax_state: Any, params: PyTree, *, count: int | None = None
 ) -> State:
-    """The state with which `tx` continues a run of the same optimizer in optax.
+    """Converts optax's state, so that `tx` continues that run.
 
-    Whatever is missing from `optax_state`, or would be left over, is a `ValueError`. Call this
-    outside `jit`. The result shares no buffer with the arguments.
+    Call this outside `jit`. The result shares no buffer with the arguments.
 
     Args:
         tx: The optimizer, with the run's hyperparameters. Its stateless links may differ.
@@ -37,6 +43,12 @@ def from_optax(
         params: The params as they are now. For `lookahead`, the `LookaheadParams`.
         count: The number of updates made so far. It is needed only if `tx` has a schedule and the
             optax state has no counter. Without either, `state.count` starts again.
+
+    Returns:
+        The state for `tx`.
+
+    Raises:
+        ValueError: If something is missing from `optax_state`, or would be left over.
     """
     source, count = Entry(optax_state, "optax_state"), checked_count(count, "from_optax")
     try:
@@ -58,6 +70,8 @@ def _check_all_used(tx: GradientTransformation, source: Entry) -> None:
 
 
 def _imported(tx: Any, source: Entry, params: PyTree, count: int | None = None) -> State:
+    if isinstance(tx, FunctionPair):
+        return tx.own_state(_imported(as_transformation(tx), source, params, count), params)
     target = Target(tx, params, "from_optax")
     clock = Clock({} if count is None else {"count=": count})
     _Import(target, source).enter(target.root, source, clock)
@@ -93,12 +107,14 @@ class _Import:
         clock.readings |= {counter.place: counter.take_number() for counter in level.counters()}
         self.visit(site, (), level, clock)
         for injection in level.injections():
-            check_injected(site.link, injection)
+            check_injected(site.link, injection, injection["hyperparams"].children)
 
     def visit(self, site: Site, groups: Path, level: Level, clock: Clock) -> None:
         link = site.link
         if isinstance(link, Foreign):
             self.foreign(site, groups, level, clock)
+        elif isinstance(link, InjectHyperparams):
+            self.injected(site, groups, level, clock)
         elif form_of(link) or (link.stateful and not isinstance(link, count_per_leaf)):
             self.counterpart(site, groups, level, clock)
         else:
@@ -129,6 +145,14 @@ class _Import:
         pair = Pair(site, entry, clock, frozenset() if is_flattened else self.idle)
         converted = CONVERSIONS[name](pair) if name in CONVERSIONS else {}
         pair.fill(converted | (self.special[name](pair) if name in self.special else {}))
+
+    def injected(self, site: Site, groups: Path, level: Level, clock: Clock) -> None:
+        if any(isinstance(x, Schedule) for x in site.link.hyperparams.values()):
+            clock.needed_by = "the schedule of inject_hyperparams"
+        if (entry := level.take(is_injection, groups, site.link.name)) is None:
+            return self.visit(site.children[0], groups, level, clock)
+        carry_over(Pair(site, entry, clock, self.idle))
+        self.enter(site.children[0], entry["inner_state"], clock)
 
     def foreign(self, site: Site, groups: Path, level: Level, clock: Clock) -> None:
         """A link of optax's inside `tx` keeps the state that it had."""

@@ -11,7 +11,7 @@ from gradtx.combinators.flat import flatten
 from gradtx.core.plan import Plan
 from gradtx.core.storage.vectors import SORTED
 
-_VECTORS = {MultiSteps: "spent", count_per_leaf: "steps"}
+_VECTORS: dict[type, str] = {MultiSteps: "spent", count_per_leaf: "steps"}
 
 
 def without_order(plan: Plan, entry: Any) -> Any:

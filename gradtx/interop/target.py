@@ -20,7 +20,7 @@ from gradtx.core.transformation import GradientTransformation
 from gradtx.core.trees.layout import Leaves, Path, is_one_array
 from gradtx.interop.convert import placed_like
 from gradtx.interop.ordering import sorted_by_path, without_order
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 @dataclasses.dataclass(eq=False)

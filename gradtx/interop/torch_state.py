@@ -13,7 +13,7 @@ from gradtx.interop.torch_order import arrange, pair_up
 from gradtx.interop.torch_scheduler import fill_plateau, find_count, is_plateau
 from gradtx.interop.torch_slots import COUNTERPARTS, fill_slots
 from gradtx.interop.torch_values import TorchParam, read_params
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 _UPDATE_COUNTS = {"MultiSteps": "gradient_step", "apply_if_finite": "applied"}
 """Wrappers for what a training loop does in torch. They start between two updates."""
@@ -29,10 +29,9 @@ def from_torch(
     scheduler: Mapping[str, Any] | None = None,
     count: int | None = None,
 ) -> State:
-    """The state with which `tx` continues the run of an optimizer in torch.
+    """Converts the state of an optimizer in torch, so that `tx` continues that run.
 
-    Whatever is missing from `state_dict`, or would be left over, is a `ValueError`. The groups'
-    hyperparameters are not read: `tx` has its own. Call this outside `jit`.
+    The hyperparameters come from `tx`, and not from the parameter groups. Call this outside `jit`.
 
     Args:
         tx: The optimizer from `dialects.torch`, or another whose state means the same.
@@ -47,6 +46,12 @@ def from_torch(
             leaf's order, or a function from torch's array to the leaf's.
         scheduler: `scheduler.state_dict()`, for the count that schedules read.
         count: That count itself. The default is the largest `step` in the state.
+
+    Returns:
+        The state for `tx`.
+
+    Raises:
+        ValueError: If something is missing from `state_dict`, or would be left over.
     """
     target = Target(tx, params, "from_torch")
     root, ctx = target.root, target.ctx

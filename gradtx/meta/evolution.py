@@ -14,7 +14,7 @@ from gradtx.meta.problem import Problem, Unrolled
 from gradtx.meta.step import Carry, Run
 from gradtx.meta.sweep import plain_scan
 from gradtx.meta.unconstrained import Learnable
-from gradtx.tree import PyTree, flatten
+from gradtx.pytrees import PyTree, flatten
 
 _OPTIONS = (
     *("noise_key", "sigma", "pairs", "pairs_at_once", "outer_loss"),
@@ -32,6 +32,15 @@ class Particles(NamedTuple):
 
 
 class Estimate(NamedTuple):
+    """What an evolution strategy returns.
+
+    Args:
+        value: The mean objective of the perturbed runs.
+        grad: The estimated gradient, as a tree like `tx`.
+        standard_error: The standard error of each of its elements.
+        particles: The perturbed runs, for the next call of `persistent_es`.
+    """
+
     value: Array
     """The mean outer loss of the perturbed runs."""
     grad: Any
@@ -44,16 +53,27 @@ class Estimate(NamedTuple):
 def antithetic_es(
     loss_fn: Callable[..., Any], tx: Any, params: PyTree, batches: PyTree = None, **options: Any
 ) -> Estimate:
-    """Estimates the gradient by `tx` from whole runs, in pairs at tx + σ·ε and tx − σ·ε.
+    """Estimates the gradient with respect to `tx` from pairs of perturbed runs.
 
-    The arguments are those of `persistent_es`, without `particles`.
+        gradient ≈ the mean of ε·(objective(tx + σ·ε) − objective(tx − σ·ε)) / 2σ
 
-    >>> estimate = gradtx.meta.antithetic_es(
-    ...     lambda p, _: p**2, gradtx.meta.learnable(gradtx.sgd(0.1), "learning_rate"), 1.0,
-    ...     steps=5, noise_key=jax.random.key(0),
-    ... )
-    >>> bool(estimate.grad.free["learning_rate"][0] < 0)
-    True
+    Args:
+        tx: The result of `learnable`, which no perturbation can make invalid.
+        **options: Those of `persistent_es`.
+
+    Returns:
+        An `Estimate`.
+
+    Examples:
+        >>> estimate = gradtx.meta.antithetic_es(
+        ...     lambda p, _: p**2, gradtx.meta.learnable(gradtx.sgd(0.1), "learning_rate"), 1.0,
+        ...     steps=5, noise_key=jax.random.key(0),
+        ... )
+        >>> bool(estimate.grad.free["learning_rate"][0] < 0)
+        True
+
+    References:
+        Salimans et al., 2017, https://arxiv.org/abs/1703.03864
     """
     check_options("antithetic_es", options, _OPTIONS)
     estimate = _estimate("antithetic_es", loss_fn, tx, params, batches, None, **options)
@@ -69,13 +89,12 @@ def persistent_es(
     particles: Particles | None = None,
     **options: Any,
 ) -> Estimate:
-    """Estimates the gradient by `tx` of one window's loss in a longer run (Vicol et al., 2021).
+    """Estimates the gradient with respect to `tx` of one window's loss in a longer run.
 
     Each pair of runs lives on from window to window and remembers its perturbations. So `tx` can be
     updated after each window, without the bias of truncation.
 
     Args:
-        loss_fn, batches: As for `unroll`, for this window.
         tx: The result of `learnable`, which no perturbation can make invalid.
         params: Where the runs start if there are no `particles`.
         particles: Those of the previous window's estimate.
@@ -85,6 +104,12 @@ def persistent_es(
             `pairs`: How many pairs of runs. Default 32.
             `pairs_at_once`: How many are computed together, to bound memory. Default all.
             `outer_loss`: A function of one run's `Unrolled`. Default the sum of its losses.
+
+    Returns:
+        An `Estimate`.
+
+    References:
+        Vicol et al., 2021, https://arxiv.org/abs/2112.13835
     """
     check_options("persistent_es", options, _OPTIONS)
     return _estimate("persistent_es", loss_fn, tx, params, batches, particles, **options)

@@ -16,7 +16,7 @@ from gradtx.core.transformation import Foreign
 from gradtx.meta.inputs import as_optimizer, is_trainable
 from gradtx.meta.unconstrained import Learnable
 from gradtx.numerics import is_narrow
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 class InnerOptimizer:

@@ -11,7 +11,7 @@ from jax import Array
 
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.core.trees.layout import Layout, Leaves
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 def as_integer(value: Any, what: str, at_least: int = 0) -> int:

@@ -13,7 +13,7 @@ from gradtx.meta.partial import fill, only
 from gradtx.meta.plan import most_steps
 from gradtx.meta.step import Arrays, Run, blank_evaluation
 from gradtx.meta.traced import Traced, equations
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 _FEWEST_SLOTS = 8
 _MOST_REPEATS = 3

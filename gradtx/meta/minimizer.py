@@ -11,8 +11,8 @@ from gradtx.core.trees.layout import Layout
 from gradtx.meta.problem import Problem
 from gradtx.meta.runtime import require
 from gradtx.meta.step import Arrays, Carry
+from gradtx.pytrees import PyTree, global_norm, vdot
 from gradtx.rules.random import RandomRule
-from gradtx.tree import PyTree, global_norm, vdot
 
 _WEIGHT_DECAY = (
     "implicit: weight decay in tx leads to a point that is not a minimum of the loss. Set it to 0, "

@@ -21,7 +21,7 @@ from gradtx.meta.step import Arrays, Run
 from gradtx.meta.sweep import untracked_scan
 from gradtx.meta.traced import trace
 from gradtx.numerics import safe_divide, widen
-from gradtx.tree import PyTree, global_norm, vdot
+from gradtx.pytrees import PyTree, global_norm, vdot
 
 _NOT_CONVERGED = (
     "An implicit gradient's linear solve did not converge: its relative residual is {found:.3g}, "
@@ -56,17 +56,26 @@ def implicit(
     """Trains like `unroll`, and differentiates the final params as a minimum of the mean loss.
 
     Memory does not grow with the steps. Derivatives reach the data and whatever `loss_fn` closes
-    over. A minimum does not depend on the start or on `tx`, and the other results are constants.
-    Each Hessian product reads all batches; `at_minimum` can use fewer. `options` are those of
-    `at_minimum`.
+    over. A minimum does not depend on the start or on `tx`. Each Hessian product reads all batches,
+    and `at_minimum` can use fewer.
 
-    >>> def fitted(penalty):  # 1/(1 + penalty)
-    ...     def loss(p, _):
-    ...         return (p - 1) ** 2 + penalty * p**2
-    ...
-    ...     return gradtx.meta.implicit(loss, gradtx.sgd(0.2), 0.0, steps=50).params
-    >>> round(float(jax.grad(fitted)(1.0)), 4)
-    -0.25
+    Args:
+        **options: Those of `at_minimum`.
+
+    Returns:
+        An `Unrolled`, in which only `params` has derivatives.
+
+    Examples:
+        >>> def fitted(penalty):  # 1/(1 + penalty)
+        ...     def loss(p, _):
+        ...         return (p - 1) ** 2 + penalty * p**2
+        ...
+        ...     return gradtx.meta.implicit(loss, gradtx.sgd(0.2), 0.0, steps=50).params
+        >>> round(float(jax.grad(fitted)(1.0)), 4)
+        -0.25
+
+    References:
+        Lorraine et al., 2020, https://arxiv.org/abs/1911.02590
     """
     check_options("implicit", options, _OPTIONS)
     problem = Problem("implicit", loss_fn, tx, params, batches, steps, state, key, has_aux)
@@ -97,10 +106,9 @@ def implicit(
 
 
 def at_minimum(loss: Callable[[PyTree], Array], params: PyTree, **options: Any) -> PyTree:
-    """`params`, with the derivatives of a minimum of `loss` by whatever `loss` closes over.
+    """Gives params the derivatives of a minimum, with respect to whatever the loss closes over.
 
-    It raises an error if `params` is far from a minimum, or if a solve for a derivative does not
-    converge. That is a `JaxRuntimeError`, whose last line has the cause.
+        ∂params/∂θ = −H⁻¹·∂²loss/∂params∂θ,   with H the Hessian
 
     Args:
         loss: A function of the params alone.
@@ -112,6 +120,16 @@ def at_minimum(loss: Callable[[PyTree], Array], params: PyTree, **options: Any) 
             for 16-bit params.
             `max_distance`: The longest Newton step that may remain, relative to the params' norm.
             Default 0.01. Either limit accepts anything finite at `math.inf`.
+
+    Returns:
+        `params`.
+
+    Raises:
+        JaxRuntimeError: If `params` is far from a minimum, or a solve does not converge. The last
+            line of the message has the cause.
+
+    References:
+        Lorraine et al., 2020, https://arxiv.org/abs/1911.02590
     """
     check_options("at_minimum", options, _OPTIONS)
     layout = Layout(params)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 def _is_none(node: object) -> bool:

@@ -16,8 +16,8 @@ from gradtx.meta.inputs import as_loss, count_steps, is_trainable, strongly_type
 from gradtx.meta.step import Arrays, Carry, Evaluation, Report, Step, blank_evaluation
 from gradtx.meta.traced import Traced, on_mesh, trace
 from gradtx.numerics import round_to, straight_through, widen
+from gradtx.pytrees import PyTree, flatten
 from gradtx.rules.scaling import conjugate
-from gradtx.tree import PyTree, flatten
 
 _MUTATED = (
     "loss_fn changed the params in place, as batch statistics and dropout do in Flax NNX, and that "
@@ -27,7 +27,15 @@ _MUTATED = (
 
 
 class Unrolled(NamedTuple):
-    """The end of a training run."""
+    """The end of a training run.
+
+    Args:
+        params: The trained params.
+        state: The optimizer's state.
+        losses: Each step's loss, before its update.
+        aux: With `has_aux`, what the loss returned besides, stacked along the steps.
+        model_state: The last value of the model's own state.
+    """
 
     params: PyTree
     state: Any

@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gradtx.meta.partial import fill, floats, jvp
-from gradtx.tree import PyTree, flatten
+from gradtx.pytrees import PyTree, flatten
 
 
 def with_pullback(

@@ -10,7 +10,7 @@ from jax import Array, lax
 from gradtx.core.module.base import Module, static
 from gradtx.core.module.fields import number
 from gradtx.meta.inputs import as_integer
-from gradtx.tree import PyTree, global_norm
+from gradtx.pytrees import PyTree, global_norm
 
 Matvec = Callable[[PyTree], PyTree]
 Solver = Callable[[Matvec, PyTree], PyTree]
@@ -25,10 +25,14 @@ def _resolution(b: PyTree) -> float:
 
 
 class conjugate_gradient(Module):
-    """Conjugate gradients, for a positive definite Hessian.
+    """Conjugate gradients: the solver of `implicit` and `at_minimum` for a positive Hessian.
 
-    It stops after `max_steps` products, or at a residual of `rtol` relative to b. The default is
-    about as small as the floating-point type can reach.
+    Args:
+        max_steps: The most Hessian products.
+        rtol: The relative residual to stop at. The default is about as small as the type can reach.
+
+    Returns:
+        A function `(matvec, b) -> x`.
     """
 
     max_steps: int = static(1000, convert=_positive_count)
@@ -40,10 +44,18 @@ class conjugate_gradient(Module):
 
 
 class neumann(Module):
-    """The series α·Σ(1 − α·H)ᵏ·b, up to `terms` terms (Lorraine et al., 2020).
+    """A solver for `implicit` and `at_minimum`: the series x = α·Σₖ(1 − α·H)ᵏ·b.
 
-    It converges if α = `step_size` is below 2 over H's largest eigenvalue. The default is 1 over
-    an estimate of that eigenvalue, which costs 20 products.
+    Args:
+        terms: The most terms.
+        step_size: α, which must be below 2 over H's largest eigenvalue. The default is 1 over an
+            estimate of that eigenvalue, which costs 20 products.
+
+    Returns:
+        A function `(matvec, b) -> x`.
+
+    References:
+        Lorraine et al., 2020, https://arxiv.org/abs/1911.02590
     """
 
     terms: int = static(1000, convert=_positive_count)

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters.ad import zeros_like_aval
 
-from gradtx.core.module.base import Module, data, static
+from gradtx.core.module.base import Module, data, required, static
 from gradtx.meta.partial import add, floats, vjp
 from gradtx.meta.runtime import require
 from gradtx.meta.traced import Traced
 from gradtx.numerics import safe_divide
-from gradtx.tree import PyTree, all_finite, zeros_like
+from gradtx.pytrees import PyTree, all_finite, zeros_like
 
 Arrays = list[Any]
 
@@ -52,12 +52,12 @@ class Report(NamedTuple):
 
 
 class Step(Module):
-    loss: Traced = data()
+    loss: Traced = required(data())
     """`(carry, batch) -> (loss, (model_state, aux))`"""
-    update: Traced = data()
+    update: Traced = required(data())
     """`(carry, evaluation, batch) -> carry`"""
-    update_reads_loss: bool = static()
-    update_skips_nans: bool = static()
+    update_reads_loss: bool = required(static())
+    update_skips_nans: bool = required(static())
     first_order: bool = static(False)
 
     def __call__(self, carry: Carry, batch: Arrays) -> tuple[Carry, Report]:

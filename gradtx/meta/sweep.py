@@ -11,7 +11,7 @@ from gradtx.meta.partial import add, fill, only, vjp
 from gradtx.meta.plan import Plan, make_plan
 from gradtx.meta.pullback import with_pullback
 from gradtx.meta.step import Carry, Evaluation, Report, Run, Step, blank_evaluation
-from gradtx.tree import PyTree, zeros_like
+from gradtx.pytrees import PyTree, zeros_like
 
 Checkpoint = tuple[Carry, Evaluation]
 

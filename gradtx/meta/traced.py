@@ -8,8 +8,8 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from gradtx.core.module.base import Module, data, static
-from gradtx.tree import PyTree
+from gradtx.core.module.base import Module, data, required, static
+from gradtx.pytrees import PyTree
 
 _JAX_SOURCE = os.path.dirname(jax.__file__) + os.sep
 
@@ -17,9 +17,9 @@ _JAX_SOURCE = os.path.dirname(jax.__file__) + os.sep
 class Traced(Module):
     """A function whose pytree leaves are all the arrays that it closed over."""
 
-    captured: list[Any] = data()
-    jaxpr: Any = static()
-    result_shape: Any = static()
+    captured: list[Any] = required(data())
+    jaxpr: Any = required(static())
+    result_shape: Any = required(static())
 
     def __call__(self, *args: PyTree) -> PyTree:
         results = jax.core.eval_jaxpr(self.jaxpr, self.captured, *jax.tree.leaves(args))

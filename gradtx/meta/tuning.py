@@ -15,7 +15,7 @@ from gradtx.meta.partial import fill, floats, only
 from gradtx.meta.problem import Problem
 from gradtx.meta.step import Arrays, Carry
 from gradtx.meta.unconstrained import Learnable
-from gradtx.tree import PyTree, vdot
+from gradtx.pytrees import PyTree, vdot
 
 
 class Tuner(NamedTuple):
@@ -27,7 +27,19 @@ class Tuner(NamedTuple):
 
 
 class Tuned(NamedTuple):
-    """The fields of `Unrolled`, and the optimizer that the run ended with."""
+    """The end of a run of `online`.
+
+    Args:
+        params: The trained params.
+        state: The optimizer's state.
+        losses: Each step's loss, before its update.
+        aux: With `has_aux`, what the loss returned besides, stacked along the steps.
+        model_state: The last value of the model's own state.
+        tx: The `Learnable` that the run ended with.
+        history: Each learned hyperparameter's value at each step.
+        hypergradients: The gradients that `outer` was given at each step.
+        tuner: What a later call of `online` needs to go on.
+    """
 
     params: PyTree
     state: Any
@@ -58,26 +70,32 @@ def online(
     has_aux: bool = False,
     model_state: PyTree = None,
 ) -> Tuned:
-    """Trains like `unroll`, while `outer` moves the hyperparameters down their gradient.
+    """Trains like `unroll`, while a second optimizer tunes the hyperparameters at every step.
 
-    The gradient is carried in forward mode (Franceschi et al., 2017), so memory does not grow with
-    the steps. Each learned number costs a copy of the params and the state, and about two gradients
-    a step.
+    The gradient is carried in forward mode, so memory does not grow with the steps. Each learned
+    number costs a copy of the params and the state, and about two gradients a step.
 
     Args:
-        loss_fn, params, batches, steps, state, key, has_aux, model_state: As for `unroll`.
         tx: The result of `learnable`.
-        outer: The optimizer of the hyperparameters, which makes one update at each step.
-        outer_loss: `outer_loss(params, batch)`, taken before each step's update. The default is
-            the step's own loss, whose batch the params have not yet seen.
-        discount: The factor by which a step's effect fades with each later step. At 0 only the
-            last step counts, as in hypergradient descent, and at 1 the gradient is exact.
+        outer: The optimizer of the hyperparameters.
+        outer_loss: `outer_loss(params, batch)`, taken before each step's update. The default is the
+            step's own loss, whose batch the params have not yet seen.
+        discount: The factor by which a step's effect fades with each later step. At 0 only the last
+            step counts, as in hypergradient descent, and at 1 the gradient is exact.
         tuner: An earlier result's `tuner`, to go on from there with its `tx`, params and state.
 
-    >>> tx = gradtx.meta.learnable(gradtx.sgd(1e-4), "learning_rate")
-    >>> result = gradtx.meta.online(lambda p, _: p**2, tx, 1.0, steps=90, outer=gradtx.adam(0.1))
-    >>> bool(result.tx.values["learning_rate"] > 0.01)
-    True
+    Returns:
+        A `Tuned`.
+
+    Examples:
+        >>> tx = gradtx.meta.learnable(gradtx.sgd(1e-4), "learning_rate")
+        >>> outer = gradtx.adam(0.1)
+        >>> result = gradtx.meta.online(lambda p, _: p**2, tx, 1.0, steps=90, outer=outer)
+        >>> bool(result.tx.values["learning_rate"] > 0.01)
+        True
+
+    References:
+        Franceschi et al., 2017, https://arxiv.org/abs/1703.01785
     """
     if not isinstance(tx, Learnable):
         raise TypeError('online: say what to tune, as in meta.learnable(tx, "learning_rate").')

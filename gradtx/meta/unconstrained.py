@@ -1,6 +1,5 @@
 """An optimizer whose only leaves are chosen hyperparameters, on a scale with no edges."""
 
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -10,13 +9,13 @@ import numpy as np
 from jax import Array
 
 from gradtx.combinators.hyperparameters import get_hyperparameter, hyperparameters
-from gradtx.core.module.base import Module, data, stable_method, static
+from gradtx.core.module.base import Module, data, required, stable_method, static
 from gradtx.core.module.fields import Range
-from gradtx.core.module.hyper import Schedule, is_setting
+from gradtx.core.module.hyper import PerLayer, Schedule, is_setting
 from gradtx.core.state import State
 from gradtx.core.transformation import GradientTransformation
 from gradtx.core.trees.leaves import Constant
-from gradtx.tree import PyTree, flatten
+from gradtx.pytrees import PyTree, flatten
 
 
 class _Scale(NamedTuple):
@@ -50,14 +49,22 @@ class _Scale(NamedTuple):
 
 
 class Learnable(Module):
-    """What `learnable` returns. Like the optimizer inside, it has `init` and `update`."""
+    """What `learnable` returns. Like the optimizer inside, it has `init` and `update`.
 
-    free: dict[str, list[Array]] = data()
+    Args:
+        free: The learned hyperparameters as unconstrained numbers, by name. They are its only
+            leaves.
+        places: Where each of them belongs in the optimizer, and how it is mapped to its range.
+        fixed: The optimizer's other leaves.
+        treedef: The optimizer's structure.
+    """
+
+    free: dict[str, list[Array]] = required(data())
     """Each chosen hyperparameter's numbers, unconstrained."""
-    places: tuple[tuple[str, tuple[tuple[int, _Scale], ...]], ...] = static()
+    places: tuple[tuple[str, tuple[tuple[int, _Scale], ...]], ...] = required(static())
     """For each of those numbers, its position among the optimizer's leaves and its scale."""
-    fixed: tuple[Constant, ...] = static()
-    treedef: Any = static()
+    fixed: tuple[Constant, ...] = required(static())
+    treedef: Any = required(static())
 
     @property
     def optimizer(self) -> GradientTransformation:
@@ -86,10 +93,9 @@ class Learnable(Module):
 
 
 def learnable(tx: GradientTransformation, *names: str) -> Learnable:
-    """`tx` as a pytree of the named hyperparameters alone, which no outer step can make invalid.
+    """Makes a pytree of some hyperparameters of `tx`, which no outer step can make invalid.
 
-    A positive number is held as its logarithm, and one between two bounds as a logit. The result
-    stands in for `tx` in this package, and its `values` and `optimizer` give the present numbers.
+    A positive number is held as its logarithm, and one between two bounds as a logit.
 
     Args:
         tx: The optimizer, with the values to start from.
@@ -97,10 +103,15 @@ def learnable(tx: GradientTransformation, *names: str) -> Learnable:
             Of a schedule, the values that it passes through are learned, apart from those at an
             edge, such as a warm-up's 0. `"learning_rate.warmup_steps"` picks one of its fields.
 
-    >>> tx = gradtx.meta.learnable(gradtx.adam(0.1), "learning_rate", "b1")
-    >>> far = jax.tree.map(lambda x: x + 100, tx)
-    >>> bool(0.999 < far.values["b1"] < 1)
-    True
+    Returns:
+        A `Learnable`, which stands in for `tx` in this package. Its `values` and `optimizer` give
+        the present numbers.
+
+    Examples:
+        >>> tx = gradtx.meta.learnable(gradtx.adam(0.1), "learning_rate", "b1")
+        >>> far = jax.tree.map(lambda x: x + 100, tx)
+        >>> bool(0.999 < far.values["b1"] < 1)
+        True
     """
     if not isinstance(tx, GradientTransformation):
         raise TypeError(f"learnable: only gradtx's optimizers show their numbers, got {tx!r}.")
@@ -131,7 +142,7 @@ def _select(tx: GradientTransformation, name: str) -> Any:
     data_fields = [
         getattr(link, field.name)
         for link in tx.walk()
-        for field in dataclasses.fields(link)
+        for field in link._declared.values()
         if field.name == head and field.metadata.keys() == {"static", "convert"}
     ]
     value = data_fields[0] if len(data_fields) == 1 else get_hyperparameter(tx, head)
@@ -152,12 +163,12 @@ def _levels(setting: Any) -> list[_Tag]:
 
 def _ranges(tree: PyTree, allowed: Range) -> dict[int, Range]:
     """The range of each leaf of a tagged tree that stands where `allowed` holds."""
-    ranges = {}
+    ranges: dict[int, Range] = {}
     for node in jax.tree.leaves(tree, lambda x: isinstance(x, Module)):
-        if not isinstance(node, Module):
-            ranges[node] = allowed
+        if not isinstance(node, Module) or isinstance(node, PerLayer):
+            ranges |= dict.fromkeys(jax.tree.leaves(node), allowed)
             continue
-        for field in dataclasses.fields(node):
+        for field in node._declared.values():
             if not field.metadata["static"]:
                 ranges |= _ranges(getattr(node, field.name), field.metadata.get("range", Range()))
         if isinstance(node, Schedule) and node.levels():

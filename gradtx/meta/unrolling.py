@@ -13,7 +13,7 @@ from gradtx.meta.problem import Problem, Unrolled
 from gradtx.meta.step import NOT_REPEATABLE, Run
 from gradtx.meta.sweep import checkpointed_scan, untracked_scan
 from gradtx.numerics import refuse_derivatives
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 def unroll(
@@ -31,33 +31,30 @@ def unroll(
     first_order: bool = False,
     memory_budget: float | None = None,
 ) -> Unrolled:
-    """Trains `params`, in a way that can be differentiated at any order and any length.
+    """Trains the params, in a way that can be differentiated at any order and any length.
 
-    Derivatives reach the params, `tx`, `state`, the data and whatever `loss_fn` closes over.
+    Derivatives reach the params, `tx`, `state`, the data and whatever `loss_fn` closes over. The
+    reverse pass keeps a few checkpoints, and replays the steps between them.
 
     Args:
-        loss_fn: `loss_fn(params, batch[, model_state][, key]) -> loss[, model_state][, aux]`.
-        tx: A transformation of gradtx's or optax's, or the result of `learnable`. A link that
-            takes `value`, `grad`, `value_fn`, `obj_fn` or `grad_fn` is given them.
-        params: The start. Float arrays are trained, and so are Python floats outside an Equinox or
-            NNX module. Other leaves stay.
-        batches: A tree of arrays with the steps on axis 0.
-        steps: The number of steps where there is no data. `batch` is then `None`.
-        state: The optimizer's state to start from. The default is `tx.init(params)`.
-        key: A PRNG key. Step t gets `jax.random.fold_in(key, t)`. t goes on from `state`'s count.
-        has_aux: Whether `loss_fn` also returns a tree of arrays to collect.
-        model_state: Arrays that `loss_fn` itself updates, such as batch statistics.
         truncate: Differentiate only this many last steps. Earlier ones, the start and earlier
             losses count as constants.
-        first_order: Count the inner gradients as constants, as FOMAML does.
+        first_order: Count the inner gradients as constants, as first-order MAML does.
         memory_budget: The bytes that a reverse pass may take besides its inputs and results, for
-            each lane of a `vmap`. More memory means fewer steps to replay.
+            each element of a `vmap`. More memory means fewer steps to replay.
 
-    >>> def final(rate):
-    ...     result = gradtx.meta.unroll(lambda p, _: p**2 / 2, gradtx.sgd(rate), 1.0, steps=3)
-    ...     return result.params  # (1 − rate)³
-    >>> float(final(0.5)), float(jax.grad(final)(0.5))
-    (0.125, -0.75)
+    Returns:
+        An `Unrolled`.
+
+    Examples:
+        >>> def final(rate):
+        ...     result = gradtx.meta.unroll(lambda p, _: p**2 / 2, gradtx.sgd(rate), 1.0, steps=3)
+        ...     return result.params  # (1 − rate)³
+        >>> float(final(0.5)), float(jax.grad(final)(0.5))
+        (0.125, -0.75)
+
+    References:
+        Griewank, 1992, https://doi.org/10.1080/10556789208805505
     """
     problem = Problem(
         "unroll", loss_fn, tx, params, batches, steps, state, key, has_aux, model_state

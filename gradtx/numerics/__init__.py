@@ -1,7 +1,9 @@
 """Arithmetic on one array that stays finite, and keeps its derivatives, at the edges."""
 
-from gradtx.backend.cpu import after, needless_unless, reread
+# ruff: noqa: F401
+from gradtx.backend.cpu import after, reread
 from gradtx.backend.shards import gathered, shard_count, sharded_like
+from gradtx.docstrings import complete
 from gradtx.numerics.derivatives import computed_if, refuse_derivatives, straight_through
 from gradtx.numerics.elementwise import (
     MAX_COUNT,
@@ -34,40 +36,29 @@ from gradtx.numerics.reductions import (
     whole_size,
 )
 
+# The other names are for gradtx's own rules.
 __all__ = [
-    "MAX_COUNT",
     "abs_sq",
-    "after",
-    "cast",
-    "computed_if",
-    "contract",
-    "gathered",
     "increment",
-    "is_narrow",
     "is_zero",
-    "limit",
-    "needless_unless",
     "norm",
     "normalize",
-    "real_dtype",
-    "refuse_derivatives",
-    "reread",
     "root_mean_square",
-    "round_to",
     "safe_divide",
     "safe_power",
     "safe_sqrt",
-    "shard_count",
-    "sharded_like",
-    "shrinkage",
     "sign",
-    "straight_through",
     "sum_of_squares",
     "total",
-    "total_weight",
     "whole_size",
-    "widen",
-    "widest_real_dtype",
-    "working_dtype",
     "zero_where",
 ]
+
+
+complete(
+    globals(),
+    axis="The axes to reduce. The default is all.",
+    keepdims="Whether those axes stay, with a length of 1.",
+    x="An array.",
+    y="The divisor.",
+)

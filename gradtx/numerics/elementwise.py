@@ -46,43 +46,57 @@ def widen(x: Array) -> Array:
 
 
 def increment(count: Array) -> Array:
-    """count + 1, stopping at the largest int32."""
+    """Returns count + 1, which stops at the largest int32.
+
+    Args:
+        count: An int32 counter.
+    """
     return jnp.minimum(count, MAX_COUNT - 1) + 1
 
 
 def abs_sq(x: Array) -> Array:
-    """|x|², which is smooth at 0 for complex x too."""
+    """Returns |x|², which is smooth at 0 for complex x too."""
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
 
 
 def is_zero(x: ArrayLike) -> Any:
+    """Returns x == 0, in a form for which XLA keeps no array of zeros in memory."""
+
     return x == ZERO
 
 
 def zero_where(flag: ArrayLike, x: Array) -> Array:
-    """x, with 0 where the flag is true. That 0 is no constant; see `ZERO`."""
+    """Returns x with 0 where a flag is true, in a form for which XLA keeps no array of zeros.
+
+    Args:
+        flag: A bool, or an array of them.
+    """
     return jnp.where(flag, jnp.logical_not(flag).astype(x.dtype), x)
 
 
 def safe_divide(x: ArrayLike, y: ArrayLike) -> Array:
-    """x/y, and 0 where y is 0."""
+    """Returns x/y, and 0 where y is 0."""
     return jnp.divide(x, jnp.where(is_zero(y), jnp.inf, y))
 
 
 def safe_sqrt(x: ArrayLike) -> Array:
-    """√x, whose derivatives of every order are 0 at x = 0."""
+    """Returns √x, whose derivatives of every order are 0 at x = 0."""
     at_zero = is_zero(x)
     return jnp.where(at_zero, lax.stop_gradient(x), jnp.sqrt(jnp.where(at_zero, 1.0, x)))
 
 
 def safe_power(x: ArrayLike, exponent: ArrayLike) -> Array:
-    """x to a real power, for x ≥ 0, with no derivative at x = 0."""
+    """Returns x to a real power, for x ≥ 0, with a derivative of 0 at x = 0.
+
+    Args:
+        exponent: The power.
+    """
     at_zero = jnp.where(exponent == 0, 1.0, 0.0)
     return jnp.where(is_zero(x), at_zero, jnp.where(is_zero(x), 1.0, x) ** exponent)
 
 
 def sign(x: Array) -> Array:
-    """x/|x|, and 0 at 0. Unlike JAX's, it has the true derivative for complex x."""
+    """Returns x/|x|, and 0 at 0. Unlike JAX's, it has the true derivative for complex x."""
     if not jnp.iscomplexobj(x):
         return jnp.sign(x)
     # Two real divisions are much faster than a complex one.
@@ -102,7 +116,13 @@ def shrinkage(size: Array, bound: Array, over: Array) -> Array:
 
 
 def normalize(x: Array, mean_square: Array, eps: Array, eps_in_sqrt: bool = False) -> Array:
-    """x/(√mean_square + ε), or x/√(mean_square + ε); 0 where the divisor is 0."""
+    """Returns x/(√mean_square + eps), and 0 where that divisor is 0.
+
+    Args:
+        mean_square: The second moment.
+        eps: A small number that keeps the divisor above 0.
+        eps_in_sqrt: Whether to divide by √(mean_square + eps) instead.
+    """
     divisor = safe_sqrt(mean_square + eps) if eps_in_sqrt else safe_sqrt(mean_square) + eps
     return safe_divide(x, divisor)
 

@@ -14,19 +14,19 @@ from gradtx.numerics.elementwise import abs_sq, safe_sqrt
 
 
 def total(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    """Σx, over some axes or all."""
+    """Returns Σx. Inside `across_shards`, a sum over all axes covers all shards."""
     result = jnp.sum(x, axis, keepdims=keepdims)
     is_scalar = axis is None or np.size(axis) == jnp.ndim(x)
     return add_shards(result, *spanned_axes([x])) if is_scalar else result
 
 
 def whole_size(x: Array) -> int:
-    """The number of elements that `total` adds up."""
+    """Returns the number of elements in all shards of x."""
     return x.size * shard_count(x)
 
 
 def sum_of_squares(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    """Σ|x|², over some axes or all."""
+    """Returns Σ|x|², which covers shards as `total` does."""
     if axis is None and not keepdims and isinstance(x, Array):
         (result,) = cpu.squares_along(abs_sq, x, [tuple(range(x.ndim))])
         return add_shards(result, *spanned_axes([x]))
@@ -59,12 +59,12 @@ def has_nan(x: Array) -> Array:
 
 
 def norm(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    """√Σ|x|², whose derivatives are 0 at 0."""
+    """Returns √Σ|x|², whose derivatives are 0 at 0. It covers shards as `total` does."""
     return safe_sqrt(sum_of_squares(x, axis, keepdims))
 
 
 def root_mean_square(x: Array) -> Array:
-    """√mean|x|², which is 0 for an empty array."""
+    """Returns √mean|x|² over all shards, and 0 for an empty array."""
     return norm(x) / max(whole_size(x), 1) ** 0.5
 
 

@@ -4,24 +4,37 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from gradtx.core.module.hyper import Hyper
 from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.decay import NonNegativeDecay
 from gradtx.rules.moments import scale_by_adadelta, scale_by_rms, scale_by_rss, scale_by_stddev
 from gradtx.rules.momentum import trace
 from gradtx.rules.scaling import scale_by_learning_rate
+from gradtx.typing import ScalarOrSchedule
 
 
 @recipe(momentum="trace.decay")
 def sgd(
-    learning_rate: Hyper,
-    momentum: Hyper = None,
+    learning_rate: ScalarOrSchedule,
+    momentum: ScalarOrSchedule | None = None,
     nesterov: bool = False,
     accumulator_dtype: DTypeLike | None = None,
 ) -> Links:
-    """Gradient descent. With `momentum` μ: b ← μ·b + g, and the step is −lr·b.
+    """Stochastic gradient descent, with or without momentum.
 
-    With `nesterov` the step is −lr·(g + μ·b) (Sutskever et al., 2013).
+        b ← momentum·b + g
+        update = −learning_rate·b,   or with `nesterov` −learning_rate·(g + momentum·b)
+
+    Args:
+        momentum: The decay rate of the momentum b. With `None`, b is g and there is no state.
+
+    Examples:
+        >>> tx = gradtx.sgd(1.0, momentum=0.5)
+        >>> first, state = tx.update(1.0, tx.init(0.0))
+        >>> float(first), float(tx.update(1.0, state)[0])
+        (-1.0, -1.5)
+
+    References:
+        Sutskever et al., 2013, https://proceedings.mlr.press/v28/sutskever13.pdf
     """
     return [
         None if momentum is None else trace(momentum, nesterov, accumulator_dtype),
@@ -31,28 +44,45 @@ def sgd(
 
 @recipe()
 def adagrad(
-    learning_rate: Hyper, initial_accumulator_value: Hyper = 0.1, eps: Hyper = 1e-7
+    learning_rate: ScalarOrSchedule,
+    initial_accumulator_value: ScalarOrSchedule = 0.1,
+    eps: ScalarOrSchedule = 1e-7,
 ) -> Links:
-    """Adagrad (Duchi et al., 2011): s ← s + |g|², and the step is −lr·g/√(s + ε)."""
+    """Adagrad: each element's step shrinks with the sum of its squared gradients.
+
+        s ← s + |g|²
+        update = −learning_rate·g / √(s + eps)
+
+    References:
+        Duchi et al., 2011, https://jmlr.org/papers/v12/duchi11a.html
+    """
     return [scale_by_rss(initial_accumulator_value, eps), scale_by_learning_rate(learning_rate)]
 
 
 @recipe(momentum="trace.decay")
 def rmsprop(
-    learning_rate: Hyper,
-    decay: Hyper = 0.9,
-    eps: Hyper = 1e-8,
-    initial_scale: Hyper = 0.0,
+    learning_rate: ScalarOrSchedule,
+    decay: ScalarOrSchedule = 0.9,
+    eps: ScalarOrSchedule = 1e-8,
+    initial_scale: ScalarOrSchedule = 0.0,
     eps_in_sqrt: bool = True,
     centered: bool = False,
-    momentum: Hyper = None,
+    momentum: ScalarOrSchedule | None = None,
     nesterov: bool = False,
     bias_correction: bool = False,
 ) -> Links:
-    """RMSprop (Tieleman and Hinton, 2012): the step is −lr·g/√(v + ε).
+    """RMSprop: each element is divided by its typical gradient size.
 
-    v is the moving average of |g|², or with `centered` the moving variance. `momentum` gathers
-    the steps, with the rate inside.
+        v ← decay·v + (1 − decay)·|g|²
+        update = −learning_rate·g / √(v + eps)
+
+    Args:
+        decay: The decay rate of v.
+        centered: Whether v is the gradient's moving variance, and not its mean square.
+        momentum: If given, the decay rate of a momentum over the updates, learning rate included.
+
+    References:
+        Tieleman and Hinton, 2012, "Neural Networks for Machine Learning", lecture 6
     """
     scaling = scale_by_stddev if centered else scale_by_rms
     return [
@@ -64,16 +94,24 @@ def rmsprop(
 
 @recipe(weight_decay_mask="add_decayed_weights.mask")
 def adadelta(
-    learning_rate: Hyper = None,
-    rho: Hyper = 0.9,
-    eps: Hyper = 1e-6,
-    weight_decay: Hyper = 0.0,
+    learning_rate: ScalarOrSchedule | None = None,
+    rho: ScalarOrSchedule = 0.9,
+    eps: ScalarOrSchedule = 1e-6,
+    weight_decay: ScalarOrSchedule = 0.0,
     weight_decay_mask: Any = None,
 ) -> Links:
-    """Adadelta (Zeiler, 2012): the step is −lr·d, with d from `scale_by_adadelta`.
+    """Adadelta: RMSprop whose step has the typical size of earlier steps.
 
-    Weight decay is added to the gradient first. With no rate the output is +d, as in optax, for a
-    later link to turn into a step.
+        v ← rho·v + (1 − rho)·|g|²,   d = g·√(a + eps) / √(v + eps),   a ← rho·a + (1 − rho)·|d|²
+        update = −learning_rate·d
+
+    Args:
+        learning_rate: The step size, which is 1 in the paper. With `None` the output is +d, as in
+            optax, and a later link has to turn it into a step.
+        weight_decay: The L2 penalty, which is added to the gradient first.
+
+    References:
+        Zeiler, 2012, https://arxiv.org/abs/1212.5701
     """
     return [
         NonNegativeDecay(weight_decay, weight_decay_mask),

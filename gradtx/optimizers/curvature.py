@@ -10,7 +10,6 @@ from gradtx.combinators.sophia import (
     scale_by_sophia,
 )
 from gradtx.combinators.zoom import scale_by_zoom_linesearch
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.transformation import GradientTransformation
 from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.clipping import normalize_by_update_norm
@@ -18,6 +17,7 @@ from gradtx.rules.decay import NonNegativeDecay
 from gradtx.rules.lbfgs import scale_by_lbfgs
 from gradtx.rules.momentum import ema
 from gradtx.rules.scaling import descend, scale_by_learning_rate
+from gradtx.typing import ScalarOrSchedule
 
 _ZOOM = scale_by_zoom_linesearch(20, initial_guess_strategy="one")
 _HUTCHINSON = hutchinson_estimator_diag_hessian()
@@ -25,25 +25,36 @@ _HUTCHINSON = hutchinson_estimator_diag_hessian()
 
 @recipe()
 def lbfgs(
-    learning_rate: Hyper = None,
+    learning_rate: ScalarOrSchedule | None = None,
     memory_size: int = 10,
     scale_init_precond: bool = True,
     linesearch: Any = _ZOOM,
 ) -> Links:
-    """L-BFGS (Liu and Nocedal, 1989), for a loss that is the same at every step.
+    """L-BFGS: a quasi-Newton method for a loss that is the same at every step.
 
-    Unless `linesearch` is `None`, `update` needs `value`, `grad` and `value_fn`.
+        update = −α·H·g
 
-    >>> def loss(x):
-    ...     return jnp.sum(jnp.array([1.0, 10.0]) * (x - 3) ** 2)
-    >>> tx, x = gradtx.lbfgs(), jnp.zeros(2)
-    >>> state = tx.init(x)
-    >>> for _ in range(8):
-    ...     value, grad = gradtx.value_and_grad_from_state(loss)(x, state=state)
-    ...     step, state = tx.update(grad, state, x, value=value, grad=grad, value_fn=loss)
-    ...     x = gradtx.apply_updates(x, step)
-    >>> bool(jnp.allclose(x, 3))
-    True
+    H estimates the inverse Hessian from the last steps, and the line search finds α. Unless
+    `linesearch` is `None`, `update` needs `value`, `grad` and `value_fn`.
+
+    Args:
+        learning_rate: A factor on the direction, before the line search.
+        linesearch: A line search such as `scale_by_backtracking_linesearch(20)`, or `None`.
+
+    Examples:
+        >>> def loss(x):
+        ...     return jnp.sum(jnp.array([1.0, 10.0]) * (x - 3) ** 2)
+        >>> tx, x = gradtx.lbfgs(), jnp.zeros(2)
+        >>> state = tx.init(x)
+        >>> for _ in range(8):
+        ...     value, grad = gradtx.value_and_grad_from_state(loss)(x, state=state)
+        ...     step, state = tx.update(grad, state, x, value=value, grad=grad, value_fn=loss)
+        ...     x = gradtx.apply_updates(x, step)
+        >>> bool(jnp.allclose(x, 3))
+        True
+
+    References:
+        Liu and Nocedal, 1989, https://doi.org/10.1007/BF01589116
     """
     rate = descend() if learning_rate is None else scale_by_learning_rate(learning_rate)
     return [scale_by_lbfgs(memory_size, scale_init_precond), rate, linesearch]
@@ -55,25 +66,37 @@ def lbfgs(
     hessian_diagonal_fn="periodic_average.estimator",
 )
 def sophia(
-    learning_rate: Hyper,
-    b1: Hyper = 0.965,
-    b2: Hyper = 0.99,
-    eps: Hyper = 1e-8,
-    weight_decay: Hyper = 1e-4,
+    learning_rate: ScalarOrSchedule,
+    b1: ScalarOrSchedule = 0.965,
+    b2: ScalarOrSchedule = 0.99,
+    eps: ScalarOrSchedule = 1e-8,
+    weight_decay: ScalarOrSchedule = 1e-4,
     weight_decay_mask: Any = None,
-    gamma: Hyper = 0.01,
-    clip_threshold: Hyper = 1.0,
+    gamma: ScalarOrSchedule = 0.01,
+    clip_threshold: ScalarOrSchedule = 1.0,
     update_interval: int = 10,
     hessian_diagonal_fn: Any = _HUTCHINSON,
     mu_dtype: DTypeLike | None = None,
     verbose: bool = False,
     print_win_rate_every_n_steps: int = 0,
 ) -> Links:
-    """Sophia (Liu et al., 2024): the direction is m̂/max(γ·h, ε), clipped to `clip_threshold`.
+    """Sophia: momentum, divided by an estimate of the Hessian's diagonal and then clipped.
 
-    h is the moving average of `hessian_diagonal_fn`'s output, which is computed every
-    `update_interval` steps. The default needs `update(..., obj_fn=loss_of_params)`. With `verbose`
-    it prints the share of unclipped elements, every `print_win_rate_every_n_steps`.
+        update = −learning_rate·(clip(m̂ / max(gamma·h, eps)) + weight_decay·p)
+
+    With the default estimator, `update` needs `obj_fn=`, the loss as a function of the params.
+
+    Args:
+        b2: The decay rate of h, the moving average of the diagonal's estimates.
+        gamma: A factor on h. A larger one means that fewer elements are clipped.
+        clip_threshold: The bound on each element of the direction.
+        update_interval: The number of steps between two estimates.
+        hessian_diagonal_fn: A transformation whose output estimates the diagonal.
+        verbose: Whether to print the share of the elements that are not clipped.
+        print_win_rate_every_n_steps: How often to print it.
+
+    References:
+        Liu et al., 2024, https://arxiv.org/abs/2305.14342
     """
     curvature = periodic_average(hessian_diagonal_fn, ema(b2, debias=False), update_interval)
     printing = print_win_rate_every_n_steps if verbose else 0
@@ -86,5 +109,8 @@ def sophia(
 
 
 def normalize() -> GradientTransformation:
-    """g/‖g‖, with the norm of all leaves together, and 0 at 0. It is `sam`'s usual first link."""
+    """Scales the gradient to a global norm of 1: g/‖g‖, and 0 at 0.
+
+    It is the usual first link of `sam`'s adversary.
+    """
     return normalize_by_update_norm(1.0, 0.0)

@@ -11,7 +11,6 @@ from gradtx.combinators.galore import scale_by_galore
 from gradtx.combinators.grafting import graft
 from gradtx.combinators.partition import partition
 from gradtx.core.module.base import FieldError
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.trees.labels import Labels
 from gradtx.core.trees.layout import Layout
 from gradtx.optimizers.adam import adamw
@@ -22,6 +21,7 @@ from gradtx.rules.momentum import ema
 from gradtx.rules.muon import STANDARD_COEFFICIENTS, as_muon_axes, scale_by_muon, scale_by_shape
 from gradtx.rules.scaling import scale_by_learning_rate
 from gradtx.rules.shampoo import scale_by_shampoo, scale_by_soap
+from gradtx.typing import ScalarOrSchedule
 
 _GRAFTING = scale_by_rms(0.999, 1e-8, eps_in_sqrt=False, bias_correction=True)
 
@@ -37,36 +37,60 @@ class _MatrixOrNot(Labels):
         }
 
 
-@recipe()
+@recipe("learning_rate", "eps")
 def muon(
-    learning_rate: Hyper,
+    learning_rate: ScalarOrSchedule,
     ns_coeffs: Any = STANDARD_COEFFICIENTS,
     ns_steps: int = 5,
-    beta: Hyper = 0.95,
-    eps: Hyper = 1e-8,
-    weight_decay: Hyper = 0.0,
+    beta: ScalarOrSchedule = 0.95,
+    eps: ScalarOrSchedule = 1e-8,
+    weight_decay: ScalarOrSchedule = 0.0,
     weight_decay_mask: Any = None,
     mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = True,
     adaptive: bool = False,
     preconditioning: str = "frobenius",
-    adam_b1: Hyper = 0.9,
-    adam_b2: Hyper = 0.999,
-    adam_eps_root: Hyper = 0.0,
-    adam_weight_decay: Hyper = 0.0,
-    adam_learning_rate: Hyper = None,
+    adam_b1: ScalarOrSchedule = 0.9,
+    adam_b2: ScalarOrSchedule = 0.999,
+    adam_eps_root: ScalarOrSchedule = 0.0,
+    adam_weight_decay: ScalarOrSchedule = 0.0,
+    adam_learning_rate: ScalarOrSchedule | None = None,
     muon_weight_dimension_numbers: Any = None,
-    consistent_rms: Hyper = None,
+    consistent_rms: ScalarOrSchedule | None = None,
     stacked: Any = None,
     ns_dtype: DTypeLike | None = None,
 ) -> Links:
-    """Muon (Jordan et al., 2024) for matrices, and AdamW for the other leaves. See `scale_by_muon`.
+    """Muon for the matrices, and AdamW for the other leaves.
 
-    By default, embeddings, biases and scales go to AdamW, as does a leaf of more than two axes that
-    is not named `kernel` or `weight`. `stacked` selects the leaves that begin with an axis of
-    layers or experts, and `muon_weight_dimension_numbers` gives any leaf's axes outright. With
-    `consistent_rms=0.2`, a rate that was tuned for AdamW suits the matrices too.
+        update = −learning_rate·(s·orthogonalize(momentum) + weight_decay·p)
+
+    Newton–Schulz steps bring the momentum's singular values close to 1, and s is √max(1,
+    outputs/inputs). Embeddings, biases and scales go to AdamW. So does a leaf of more than two axes
+    that is not named `kernel` or `weight`. `summary` shows how each leaf is read.
+
+    Args:
+        beta: The decay rate of the matrices' momentum.
+        eps: It keeps the matrices' norms, and AdamW's divisor, above 0.
+        weight_decay: The weight decay of the matrices.
+        adam_b1: AdamW's `b1`.
+        adam_b2: AdamW's `b2`.
+        adam_eps_root: AdamW's `eps_root`.
+        adam_weight_decay: The weight decay of the other leaves.
+        adam_learning_rate: The learning rate of the other leaves. The default is `learning_rate`.
+        muon_weight_dimension_numbers: The `DimensionNumbers` of each leaf, as a tree, a function or
+            `by_path`. `False` sends a leaf to AdamW. The default reads the leaves' names.
+        consistent_rms: If given, s is this times √max(inputs, outputs). At 0.2, a learning rate
+            that was tuned for AdamW suits the matrices too.
+
+    Examples:
+        >>> params = {"kernel": jnp.ones((4, 8)), "bias": jnp.ones(8)}
+        >>> state = gradtx.muon(0.02).init(params)
+        >>> list(state["matrices"]), list(state["others"])
+        (['scale_by_muon'], ['scale_by_adam'])
+
+    References:
+        Jordan et al., 2024, https://kellerjordan.github.io/posts/muon/
     """
     given = as_muon_axes(muon_weight_dimension_numbers)
     direction = scale_by_muon(
@@ -105,30 +129,47 @@ def muon(
         )
     except FieldError as error:
         raise FieldError("muon", f"adam_{error.field}", error.problem) from None
+    own = {"add_decayed_weights.weight_decay": "adam_weight_decay"}
+    if adam_learning_rate is not None:
+        own["scale_by_learning_rate.learning_rate"] = "adam_learning_rate"
+    others = others._with(aliases=tuple(own.items()))
     return [partition({"matrices": matrices, "others": others}, _MatrixOrNot(axes))]
 
 
 @recipe(b1="ema.decay", grafting="graft.magnitude", grafting_eps="scale_by_rms.eps")
 def shampoo(
-    learning_rate: Hyper,
-    b1: Hyper = 0.9,
-    b2: Hyper = 0.999,
-    eps: Hyper = 1e-16,
-    weight_decay: Hyper = 0.0,
+    learning_rate: ScalarOrSchedule,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.999,
+    eps: ScalarOrSchedule = 1e-16,
+    weight_decay: ScalarOrSchedule = 0.0,
     mask: Any = None,
     *,
     grafting: Any = _GRAFTING,
-    relative_eps: Hyper = 1e-6,
+    relative_eps: ScalarOrSchedule = 1e-6,
     update_every: int = 10,
     block_size: int = 512,
     weight_dimension_numbers: Any = None,
     stacked: Any = None,
 ) -> Links:
-    """Shampoo (Gupta et al., 2018), with the blocks and the grafting of Anil et al. (2020).
+    """Shampoo: preconditions both sides of each matrix, in blocks and with grafting.
 
-    The direction of `scale_by_shampoo` gets the length of `grafting`'s, by default Adam's without
-    momentum, so that a rate that was tuned for Adam carries over. Momentum with the decay b1
-    follows. With `None` for `b1`, `b2` and `grafting`, and `update_every=1`, it is the original.
+        L and R are the moving averages of G·Gᵀ and Gᵀ·G
+        d = L^(−1/4)·G·R^(−1/4), scaled to the length of `grafting`'s output
+        update = −learning_rate·(the moving average of d + weight_decay·p)
+
+    With `None` for `b1`, `b2` and `grafting`, and `update_every=1`, it is the original algorithm.
+
+    Args:
+        b1: The decay rate of the moving average of d.
+        b2: The decay rate of L and R.
+        eps: It is added to their diagonals.
+        grafting: The direction whose length each leaf takes. The default is Adam's without
+            momentum, so that a learning rate that was tuned for Adam carries over.
+
+    References:
+        Gupta et al., 2018, https://arxiv.org/abs/1802.09568
+        Anil et al., 2020, https://arxiv.org/abs/2002.09018
     """
     direction = scale_by_shampoo(
         b2,
@@ -149,20 +190,32 @@ def shampoo(
 
 @recipe()
 def soap(
-    learning_rate: Hyper,
-    b1: Hyper = 0.95,
-    b2: Hyper = 0.95,
-    eps: Hyper = 1e-8,
-    weight_decay: Hyper = 0.0,
+    learning_rate: ScalarOrSchedule,
+    b1: ScalarOrSchedule = 0.95,
+    b2: ScalarOrSchedule = 0.95,
+    eps: ScalarOrSchedule = 1e-8,
+    weight_decay: ScalarOrSchedule = 0.0,
     mask: Any = None,
     *,
-    relative_eps: Hyper = 1e-6,
+    relative_eps: ScalarOrSchedule = 1e-6,
     update_every: int = 10,
     block_size: int = 512,
     weight_dimension_numbers: Any = None,
     stacked: Any = None,
 ) -> Links:
-    """SOAP (Vyas et al., 2024): AdamW in Shampoo's eigenbases. See `scale_by_soap`."""
+    """SOAP: AdamW in the eigenbases of Shampoo's two statistics.
+
+        U and V are the eigenvectors of L and R, the moving averages of G·Gᵀ and Gᵀ·G
+        update = −learning_rate·(U·adam(Uᵀ·G·V)·Vᵀ + weight_decay·p)
+
+    A leaf that is not a matrix gets plain AdamW.
+
+    Args:
+        b2: The decay rate of L, R and Adam's second moment.
+
+    References:
+        Vyas et al., 2024, https://arxiv.org/abs/2409.11321
+    """
     direction = scale_by_soap(
         b1,
         b2,
@@ -178,18 +231,32 @@ def soap(
 
 @recipe()
 def galore(
-    learning_rate: Hyper,
+    learning_rate: ScalarOrSchedule,
     rank: int = 128,
     update_proj_gap: int = 200,
-    scale: Hyper = 1.0,
+    scale: ScalarOrSchedule = 1.0,
     base_optimizer: Any = None,
-    weight_decay: Hyper = 0.0,
+    weight_decay: ScalarOrSchedule = 0.0,
     mask: Any = None,
     weight_dimension_numbers: Any = None,
     *,
     stacked: Any = None,
 ) -> Links:
-    """GaLore (Zhao et al., 2024): AdamW with low-rank moments. See `scale_by_galore`."""
+    """GaLore: AdamW on a low-rank projection of each matrix's gradient, to save memory.
+
+        update = −learning_rate·(scale·P·adam(Pᵀ·G) + weight_decay·p)
+
+    P holds the leading singular vectors of a recent gradient G.
+
+    Args:
+        scale: A factor on the projected leaves' directions.
+        base_optimizer: A direction that needs no params. The default is `scale_by_adam()`.
+        weight_dimension_numbers: The `DimensionNumbers` of each leaf. By default, the leaves of two
+            axes are projected.
+
+    References:
+        Zhao et al., 2024, https://arxiv.org/abs/2403.03507
+    """
     direction = scale_by_galore(
         rank, update_proj_gap, scale, base_optimizer, weight_dimension_numbers, stacked=stacked
     )

@@ -6,7 +6,6 @@ from typing import Any, ParamSpec
 
 from gradtx.combinators.chain import Chain, as_transformations
 from gradtx.core.module.base import FieldError
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.protocol import Transformation
 from gradtx.core.transformation import GradientTransformation
 
@@ -14,32 +13,34 @@ P = ParamSpec("P")
 Links = Sequence[Transformation | None]
 
 
-def recipe(**aliases: str) -> Callable[[Callable[P, Links]], Callable[P, GradientTransformation]]:
+def recipe(
+    *shared: str, **aliases: str
+) -> Callable[[Callable[P, Links]], Callable[P, GradientTransformation]]:
     """Chains the links that are not `None`, under the function's name.
 
-    `aliases` maps an argument to the `link.field` that holds it, or to several with spaces between,
-    where the names differ. Errors and `get_hyperparameter` then use the argument's name.
+    `shared` lists the arguments that several links hold. `aliases` maps an argument to the
+    `link.field` that holds it, or to several with spaces between, where the names differ. Errors
+    and `get_hyperparameter` then use the argument's name.
     """
     names = {target: alias for alias, targets in aliases.items() for target in targets.split()}
 
     def decorate(list_links: Callable[P, Links]) -> Callable[P, GradientTransformation]:
-        @functools.wraps(list_links)
         def optimizer(*args: P.args, **kwargs: P.kwargs) -> GradientTransformation:
             try:
                 links = tuple(link for link in list_links(*args, **kwargs) if link is not None)
             except FieldError as error:
                 field = names.get(f"{error.owner}.{error.field}", error.field)
                 raise FieldError(list_links.__name__, field, error.problem) from None
-            return Chain(
-                as_transformations(links), list_links.__name__, aliases=tuple(names.items())
-            )
+            title = list_links.__name__
+            return Chain(as_transformations(links), title, None, tuple(names.items()), shared)
 
-        return optimizer
+        list_links.__annotations__["return"] = GradientTransformation
+        return functools.wraps(list_links)(optimizer)
 
     return decorate
 
 
-def pair(value: Any, field: str) -> tuple[Hyper, Hyper]:
+def pair(value: Any, field: str) -> tuple[Any, Any]:
     """The two halves of an argument such as `betas`."""
     if not hasattr(value, "__len__") or len(value) != 2:
         raise FieldError("", field, f"must be a pair, got {value!r}.")

@@ -10,10 +10,11 @@ from jax.typing import DTypeLike
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import static
 from gradtx.core.module.fields import as_dtype, decay_rate, hyper
-from gradtx.core.module.hyper import Decay, Hyper
+from gradtx.core.module.hyper import Decay
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
 from gradtx.numerics import abs_sq, normalize, safe_divide, safe_sqrt
+from gradtx.typing import Hyper
 
 
 class _TwoMoments(Rule):
@@ -40,11 +41,15 @@ class _TwoMoments(Rule):
 
 
 class scale_by_adam(_TwoMoments):
-    """Adam's scaling (Kingma and Ba, 2015): outputs m̂/(√(v̂ + eps_root) + ε).
+    """Adam's direction, without the learning rate.
 
-    m and v are moving averages of g and |g|², and a hat marks division by 1 − βᵗ. Meta-gradients
-    need no `eps_root`. `nesterov` looks one step ahead in m (Dozat, 2016). `eps_before_debias`
-    adds ε to √v and not to √v̂, as early libtorch does.
+        m ← b1·m + (1 − b1)·g,   v ← b2·v + (1 − b2)·|g|²
+        output = m̂ / (√(v̂ + eps_root) + eps)
+
+    Meta-gradients are finite without `eps_root`.
+
+    References:
+        Kingma and Ba, 2015, https://arxiv.org/abs/1412.6980
     """
 
     _: KW_ONLY
@@ -58,9 +63,16 @@ class scale_by_adam(_TwoMoments):
 
 
 class scale_by_amsgrad(_TwoMoments):
-    """AMSGrad's scaling (Reddi et al., 2018): Adam's, with the largest v̂ so far in the place of v̂.
+    """AMSGrad's direction: Adam's, with the largest second moment so far.
 
-    `max_before_debias` keeps the largest v and corrects that, as torch does.
+        u ← max(u, v̂)
+        output = m̂ / (√(u + eps_root) + eps)
+
+    Args:
+        max_before_debias: Whether to keep the largest v and debias that, as torch does.
+
+    References:
+        Reddi et al., 2018, https://openreview.net/forum?id=ryQu7f-RZ
     """
 
     bias_correction_mu: bool = static(True)
@@ -85,13 +97,21 @@ class scale_by_amsgrad(_TwoMoments):
 
 
 class scale_by_radam(scale_by_adam):
-    """RAdam's scaling (Liu et al., 2020): Adam's, damped while v rests on few gradients.
+    """RAdam's direction: Adam's, damped while v rests on few gradients.
 
-    Until the length ρ of v's average reaches `threshold`, it outputs m̂ alone.
+        ρ∞ = 2/(1 − b2) − 1,   ρ = ρ∞ − 2·t·b2ᵗ/(1 − b2ᵗ)
+        r = √((ρ − 4)·(ρ − 2)·ρ∞ / ((ρ∞ − 4)·(ρ∞ − 2)·ρ))
+        output = r·m̂ / (√(v̂ + eps_root) + eps) once ρ ≥ threshold,   and m̂ before that
+
+    Args:
+        threshold: The ρ at which the adaptive step starts. It is at least 4.
+
+    References:
+        Liu et al., 2020, https://arxiv.org/abs/1908.03265
     """
 
     mu_dtype: DTypeLike | None = dataclasses.field(
-        default_factory=lambda: None, init=False, metadata={"static": True, "convert": None}
+        default=None, init=False, metadata=static().metadata
     )
     threshold: Hyper = hyper(5.0, at_least=4)
 

@@ -10,14 +10,24 @@ from jax.typing import DTypeLike
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import static
 from gradtx.core.module.fields import as_dtype, decay_rate, hyper
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
 from gradtx.numerics import abs_sq, limit, normalize, safe_divide, safe_sqrt, zero_where
+from gradtx.typing import Hyper
 
 
 class scale_by_adamax(Rule):
-    """Adamax's scaling (Kingma and Ba, 2015): u ← max(b2·u, |g| + ε). Outputs m̂/u."""
+    """Adamax's direction.
+
+        u ← max(b2·u, |g| + eps)
+        output = m̂ / u
+
+    Args:
+        b2: The decay rate of the maximum u.
+
+    References:
+        Kingma and Ba, 2015, https://arxiv.org/abs/1412.6980
+    """
 
     b1: Hyper = decay_rate(0.9)
     b2: Hyper = decay_rate(0.999)
@@ -38,9 +48,16 @@ class scale_by_adamax(Rule):
 
 
 class scale_by_belief(Rule):
-    """AdaBelief's scaling (Zhuang et al., 2020): outputs m̂/(√ŝ + ε).
+    """AdaBelief's direction.
 
-    s is the moving average of |g − m|², and gains `eps_root` at each step.
+        s ← b2·s + (1 − b2)·|g − m|² + eps_root
+        output = m̂ / (√ŝ + eps)
+
+    Args:
+        b2: The decay rate of s. ŝ is s/(1 − b2ᵗ).
+
+    References:
+        Zhuang et al., 2020, https://arxiv.org/abs/2010.07468
     """
 
     b1: Hyper = decay_rate(0.9)
@@ -66,8 +83,49 @@ class scale_by_belief(Rule):
         return normalize(mu, self.b2.debias(leaf.nu), self.eps)
 
 
+class scale_by_acprop(Rule):
+    """ACProp's scaling, which divides by the spread of earlier gradients only.
+
+        s ← b2·s + (1 − b2)·|g − m|² + eps_root,   m ← b1·m + (1 − b1)·g
+        output = g / (√ŝ + eps), with ŝ from before this step, and 1 at the first
+
+    References:
+        Zhuang et al., 2021, https://arxiv.org/abs/2110.05454
+    """
+
+    b1: Hyper = decay_rate(0.9)
+    b2: Hyper = decay_rate(0.999)
+    eps: Hyper = hyper(1e-16, at_least=0)
+    eps_root: Hyper = hyper(1e-16, at_least=0)
+
+    returns = "direction"
+    supports_sparse = True
+
+    def slots(self) -> dict[str, Slot]:
+        return {"mu": Slot(), "nu": Slot(real=True)}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        earlier = jnp.where(leaf.step == 1, 1, safe_divide(leaf.nu, self.b2.previous_weight))
+        nu = self.b2.average(leaf.nu, abs_sq(g - leaf.mu)) + self.eps_root
+        scaled = normalize(g, earlier, self.eps)
+        return {"mu": self.b1.average(leaf.mu, g), "nu": nu, "scaled": scaled}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return leaf.scaled
+
+
 class scale_by_yogi(Rule):
-    """Yogi's scaling (Zaheer et al., 2018): Adam's, with v ← v − (1 − b2)·sign(v − |g|²)·|g|²."""
+    """Yogi's direction.
+
+        v ← v − (1 − b2)·sign(v − |g|²)·|g|²
+        output = m̂ / (√(v̂ + eps_root) + eps)
+
+    Args:
+        initial_accumulator_value: The first value of v.
+
+    References:
+        Zaheer et al., 2018, "Adaptive Methods for Nonconvex Optimization"
+    """
 
     b1: Hyper = decay_rate(0.9)
     b2: Hyper = decay_rate(0.999)
@@ -90,10 +148,19 @@ class scale_by_yogi(Rule):
 
 
 class scale_by_adan(Rule):
-    """Adan's scaling (Xie et al., 2022): outputs (m̂ + b2·v̂)/(√(n̂ + eps_root) + ε).
+    """Adan's direction, with d the change of the gradient since the last step.
 
-    With d the change of the gradient, m, v and n are the averages of g, d and |g + b2·d|².
-    The decays are those of the authors' code, which are 1 minus the paper's.
+        m, v and n are the moving averages of g, d and |g + b2·d|²
+        output = (m̂ + b2·v̂) / (√(n̂ + eps_root) + eps)
+
+    The decay rates are those of the authors' code, which are 1 minus the paper's.
+
+    Args:
+        b2: The decay rate of v.
+        b3: The decay rate of n.
+
+    References:
+        Xie et al., 2022, https://arxiv.org/abs/2208.06677
     """
 
     b1: Hyper = decay_rate(0.98)
@@ -120,9 +187,17 @@ class scale_by_adan(Rule):
 
 
 class scale_by_ademamix(Rule):
-    """AdEMAMix's scaling (Pagliardini et al., 2024): Adam's, with m̂ + α·m₂ in the place of m̂.
+    """AdEMAMix's direction.
 
-    m₂ is a slow average of the gradient, with the decay b3. α and b3 are often given warm-ups.
+        m₂ ← b3·m₂ + (1 − b3)·g
+        output = (m̂ + alpha·m₂) / (√(v̂ + eps_root) + eps)
+
+    Args:
+        b3: The decay rate of the slow momentum m₂. It is often given a warm-up schedule.
+        alpha: The weight of m₂, which is often warmed up too.
+
+    References:
+        Pagliardini et al., 2024, https://arxiv.org/abs/2409.03137
     """
 
     b1: Hyper = decay_rate(0.9)
@@ -149,16 +224,55 @@ class scale_by_ademamix(Rule):
         return normalize(mean, self.b2.debias(leaf.nu) + self.eps_root, self.eps)
 
 
+class scale_by_simplified_ademamix(Rule):
+    """Simplified AdEMAMix's scaling, which mixes one slow momentum with the current gradient.
+
+        m ← b1·m + g,   n ← b2·n + (1 − b2)·|g|²
+        output = (m + alpha·g) / (√(n̂ + eps_root) + eps)
+
+    Args:
+        alpha: The weight of the current gradient.
+
+    References:
+        Morwani et al., 2025, https://arxiv.org/abs/2502.02431
+    """
+
+    b1: Hyper = decay_rate(0.99)
+    b2: Hyper = decay_rate(0.95)
+    alpha: Hyper = hyper(0.0, at_least=0)
+    eps: Hyper = hyper(1e-8, at_least=0)
+    eps_root: Hyper = hyper(0.0, at_least=0)
+
+    returns = "direction"
+    supports_sparse = True
+
+    def slots(self) -> dict[str, Slot]:
+        return {"m": Slot(), "n": Slot(real=True)}
+
+    def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
+        return {"m": self.b1.value * leaf.m + g, "n": self.b2.average(leaf.n, abs_sq(g))}
+
+    def direction(self, g: Array, leaf: Leaf) -> Array:
+        return normalize(leaf.m + self.alpha * g, self.b2.debias(leaf.n) + self.eps_root, self.eps)
+
+
 def fourth_root(count: Array) -> Array:
     """ADOPT's default bound on a normalized gradient."""
     return count**0.25
 
 
 class scale_by_adopt(Rule):
-    """ADOPT's scaling (Taniguchi et al., 2024): outputs the moving average of g/max(√v, ε).
+    """ADOPT's direction. The first step only measures v, and outputs 0.
 
-    v is that of |g|² up to the step before, so the first step only measures, and outputs 0.
-    `use_clipping` bounds the quotient by `clip_value_fn` of the number of earlier updates.
+        m ← b1·m + (1 − b1)·clip(g / max(√v, eps)),   and then v ← b2·v + (1 − b2)·|g|²
+        output = m
+
+    Args:
+        b1: The decay rate of m.
+        b2: The decay rate of v.
+
+    References:
+        Taniguchi et al., 2024, https://arxiv.org/abs/2411.02853
     """
 
     b1: Hyper = decay_rate(0.9)

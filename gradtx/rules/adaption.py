@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.tree import PyTree, global_norm, vdot
+from gradtx.pytrees import PyTree, global_norm, vdot
 
 _SMALLEST_NORM = 1e-12
 

@@ -7,9 +7,8 @@ import numpy as np
 from jax import Array
 
 from gradtx.core.leaf import Leaf
-from gradtx.core.module.base import static
+from gradtx.core.module.base import required, static
 from gradtx.core.module.fields import hyper
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
 from gradtx.numerics import (
@@ -22,13 +21,20 @@ from gradtx.numerics import (
     zero_where,
 )
 from gradtx.numerics.reductions import has_nan
-from gradtx.tree import ScaledNorm, scaled_norm
+from gradtx.pytrees import ScaledNorm, scaled_norm
+from gradtx.typing import Hyper
 
 
 class clip(Rule):
-    """Limits each element to ±`max_delta`. A complex element keeps its phase."""
+    """Clips each element to the range from −max_delta to max_delta.
 
-    max_delta: Hyper = hyper(at_least=0, infinite=True)
+    A complex element keeps its phase.
+
+    Args:
+        max_delta: The largest size of an element.
+    """
+
+    max_delta: Hyper = required(hyper(at_least=0, infinite=True))
 
     returns = "gradient"
     supports_sparse = True
@@ -40,15 +46,24 @@ class clip(Rule):
 class clip_by_global_norm(Rule):
     """Shrinks all leaves by one factor, so that their joint norm is at most `max_norm`.
 
-    It holds for every finite gradient, even where the squares overflow (Pascanu et al., 2013).
+        output = g·min(1, max_norm / ‖g‖)
 
-    >>> tx = gradtx.clip_by_global_norm(1.0)
-    >>> grads = jnp.array([3e30, 4e30])
-    >>> print(tx.update(grads, tx.init(grads))[0].round(3))
-    [0.6 0.8]
+    It is right for every finite gradient, even where the squares overflow.
+
+    Args:
+        max_norm: The largest norm of all leaves together.
+
+    Examples:
+        >>> tx = gradtx.clip_by_global_norm(1.0)
+        >>> grads = jnp.array([3e30, 4e30])
+        >>> print(tx.update(grads, tx.init(grads))[0].round(3))
+        [0.6 0.8]
+
+    References:
+        Pascanu et al., 2013, https://arxiv.org/abs/1211.5063
     """
 
-    max_norm: Hyper = hyper(at_least=0, infinite=True)
+    max_norm: Hyper = required(hyper(at_least=0, infinite=True))
 
     returns = "gradient"
     supports_sparse = True
@@ -64,9 +79,16 @@ class clip_by_global_norm(Rule):
 
 
 class clip_by_block_rms(Rule):
-    """Shrinks each leaf so that its root mean square is at most `threshold`."""
+    """Shrinks each leaf by itself: output = g·min(1, threshold / rms(g)).
 
-    threshold: Hyper = hyper(at_least=0, infinite=True)
+    Args:
+        threshold: The largest root mean square of a leaf.
+
+    References:
+        Shazeer and Stern, 2018, https://arxiv.org/abs/1804.04235
+    """
+
+    threshold: Hyper = required(hyper(at_least=0, infinite=True))
 
     returns = "gradient"
     supports_sparse = False
@@ -83,14 +105,30 @@ def _as_axes(axis: Any) -> tuple[int, ...] | None:
     return None if axis is None else tuple(np.ravel(axis).tolist())
 
 
-class adaptive_grad_clip(Rule):
-    """Limits each unit's gradient norm to `clipping` times its weights' (Brock et al., 2021).
+def unit_axes(x: Array) -> tuple[int, ...] | None:
+    """The axes within one output unit of a weight. `None` for a vector, which is one unit."""
+    # An axis of one element may be a shard of a longer one.
+    if sum(size * shard_count(x) != 1 for size in x.shape) <= 1:
+        return None
+    return tuple(range(1 if x.ndim < 4 else x.ndim - 1))
 
-    A weight norm counts as at least `eps`. By default a vector is one unit, and the norm is taken
-    over the first of two or three axes, and over all but the last of more. `axis` overrides that.
+
+class adaptive_grad_clip(Rule):
+    """Limits each unit's gradient to a share of the norm of that unit's weights.
+
+        output = g·min(1, clipping·max(‖p‖, eps) / ‖g‖),   with norms over one unit
+
+    Args:
+        clipping: The largest ratio of the two norms.
+        eps: The least value that the weights' norm counts as.
+        axis: The axes within one unit. By default a vector is one unit. For two or three axes it is
+            the first, and for more it is all but the last.
+
+    References:
+        Brock et al., 2021, https://arxiv.org/abs/2102.06171
     """
 
-    clipping: Hyper = hyper(at_least=0)
+    clipping: Hyper = required(hyper(at_least=0))
     eps: Hyper = hyper(1e-3, at_least=0)
     axis: Any = static(None, convert=_as_axes)
 
@@ -100,10 +138,7 @@ class adaptive_grad_clip(Rule):
     needs_params = True
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        axis = self.axis
-        # An axis of one element may be a shard of a longer one.
-        if axis is None and sum(size * shard_count(g) != 1 for size in g.shape) > 1:
-            axis = tuple(range(1 if g.ndim < 4 else g.ndim - 1))
+        axis = unit_axes(g) if self.axis is None else self.axis
         size, weight = (norm(x, axis, keepdims=True) for x in (g, leaf.param))
         bound = self.clipping * jnp.maximum(weight, self.eps)
         return {"factor": shrinkage(jnp.maximum(size, 1e-6), bound, ~(size < bound))}
@@ -113,7 +148,11 @@ class adaptive_grad_clip(Rule):
 
 
 class normalize_by_update_norm(Rule):
-    """g·scale_factor/(‖g‖ + ε), with the norm of all leaves together."""
+    """Scales all leaves to a joint norm: output = scale_factor·g / (‖g‖ + eps).
+
+    Args:
+        scale_factor: The norm of the output.
+    """
 
     scale_factor: Hyper = hyper(1.0)
     eps: Hyper = hyper(1e-6, at_least=0)
@@ -130,7 +169,10 @@ class normalize_by_update_norm(Rule):
 
 
 class zero_nans(Rule):
-    """Replaces each NaN by 0. `state.found_nan` says which leaves had one at the last step."""
+    """Replaces each NaN by 0.
+
+    `state.found_nan` says which leaves had one at the last step.
+    """
 
     returns = "gradient"
     supports_sparse = True

@@ -8,19 +8,23 @@ from gradtx.core.context import Context
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import static
 from gradtx.core.module.fields import hyper
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node, Transformation
 from gradtx.core.rule import Rule
 from gradtx.core.trees.labels import optional_mask
 from gradtx.core.trees.layout import Leaves
+from gradtx.typing import Hyper
 
 
 class add_decayed_weights(Rule):
-    """g + weight_decay·p, for the leaves that `mask` selects, or for all.
+    """Adds weight decay: output = g + weight_decay·p.
 
-    Before a scaling link this is L2 regularization; after one it is decoupled decay, as in AdamW.
-    After the learning rate, which flips the sign, it takes a negative `weight_decay`.
+    Before a link such as `scale_by_adam`, this is L2 regularization. After one it is decoupled
+    decay, as in AdamW. After the learning rate, which flips the sign, `weight_decay` must be
+    negative.
+
+    References:
+        Loshchilov and Hutter, 2019, https://arxiv.org/abs/1711.05101
     """
 
     weight_decay: Hyper = hyper(0.0)

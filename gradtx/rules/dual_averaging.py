@@ -4,21 +4,26 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import required
 from gradtx.core.module.fields import decay_rate, hyper
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
 from gradtx.numerics import abs_sq, is_zero, safe_divide, zero_where
 from gradtx.rules.scaling import ASCENT_HINT
+from gradtx.typing import Hyper
 
 
 class scale_by_madgrad(Rule):
-    """MADGRAD's step (Defazio and Jelassi, 2022): 1 − momentum of the way to z = x₀ − s/(∛v + ε).
+    """MADGRAD's whole step, learning rate included.
 
-    s and v are the sums of g and |g|², each term weighted by (lr + ε)·√t, or by 0 if lr is 0.
+        s ← s + λ·g,   v ← v + λ·|g|²,   λ = (learning_rate + eps)·√t, or 0 at a learning rate of 0
+        output = (1 − momentum)·(p₀ − s / (∛v + eps) − p)
+
+    References:
+        Defazio and Jelassi, 2022, https://arxiv.org/abs/2101.11075
     """
 
-    learning_rate: Hyper = hyper(at_least=0, hint=ASCENT_HINT)
+    learning_rate: Hyper = required(hyper(at_least=0, hint=ASCENT_HINT))
     momentum: Hyper = decay_rate(0.9)
     eps: Hyper = hyper(1e-6, at_least=0)
 

@@ -10,11 +10,11 @@ from jax import Array
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import static
 from gradtx.core.module.fields import decay_rate, hyper, integer
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
 from gradtx.numerics import abs_sq, gathered, normalize, safe_divide, safe_sqrt, shard_count
 from gradtx.numerics.reductions import squares_along
+from gradtx.typing import Hyper
 
 
 def power_decay(count: Array, exponent: Array) -> Array:
@@ -23,11 +23,22 @@ def power_decay(count: Array, exponent: Array) -> Array:
 
 
 class scale_by_factored_rms(Rule):
-    """Adafactor's scaling (Shazeer and Stern, 2018): outputs g/√v.
+    """Adafactor's direction.
 
-    v is the moving average of |g|² + ε. If a leaf's two longest axes have at least
-    `min_dim_size_to_factor` elements, v is rebuilt from its means along each of them. The decay is
-    `decay_rate_fn(earlier updates − step_offset, decay_rate)`, with 0 for a negative count.
+        v ← β·v + (1 − β)·(|g|² + epsilon)
+        output = g / √v
+
+    For a matrix, v is rebuilt from its means along the two longest axes.
+
+    Args:
+        decay_rate: The second argument of `decay_rate_fn`.
+        step_offset: The step at which β's schedule starts. Before it, the count is taken as 0.
+        epsilon: It is added to each squared gradient.
+        decay_rate_fn: A function `(count, decay_rate) -> β`. The default is 1 − (count +
+            1)^−decay_rate.
+
+    References:
+        Shazeer and Stern, 2018, https://arxiv.org/abs/1804.04235
     """
 
     factored: bool = static(True)
@@ -81,10 +92,18 @@ class scale_by_factored_rms(Rule):
 
 
 class scale_by_sm3(Rule):
-    """SM3's scaling (Anil et al., 2019): outputs the moving average, by b1, of g/√(s + ε).
+    """SM3's direction. Each element has one accumulator along each axis.
 
-    s is |g|² plus the least of an element's bounds, of which it has one along each axis. Each bound
-    then becomes the largest s that it covers. With b2 below 1, s is an average and not a sum.
+        s = |g|² + the least of the element's accumulators, each of which becomes its largest s
+        m ← b1·m + (1 − b1)·g / √(s + eps)
+        output = m
+
+    Args:
+        b1: The decay rate of m.
+        b2: Below 1, s is a moving average with this decay rate, and not a sum.
+
+    References:
+        Anil et al., 2019, https://arxiv.org/abs/1901.11150
     """
 
     b1: Hyper = decay_rate(0.9)

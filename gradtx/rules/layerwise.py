@@ -8,20 +8,27 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from gradtx.core.leaf import Leaf
-from gradtx.core.module.base import static
+from gradtx.core.module.base import required, static
 from gradtx.core.module.fields import as_dtype, decay_rate, hyper, integer
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
 from gradtx.numerics import norm, normalize, root_mean_square, safe_divide, sum_of_squares
 from gradtx.rules.scaling import ASCENT_HINT
+from gradtx.typing import Hyper
 
 
 class scale_by_trust_ratio(Rule):
-    """g·trust_coefficient·‖p‖/(‖g‖ + ε), for each leaf (You et al., 2020).
+    """Scales each leaf to its parameter's norm, as LARS and LAMB do.
 
-    Each norm counts as at least `min_norm`. If either is 0, the leaf passes unchanged. With
-    `keep_zero_norms` a norm of 0 stays 0, so that a leaf of zeros passes whatever `min_norm` is.
+        output = trust_coefficient·‖p‖·g / (‖g‖ + eps)
+
+    If either norm is 0, the leaf passes unchanged.
+
+    Args:
+        keep_zero_norms: Whether a norm of 0 counts as 0 whatever `min_norm` is.
+
+    References:
+        You et al., 2020, https://arxiv.org/abs/1904.00962
     """
 
     min_norm: Hyper = hyper(0.0, at_least=0)
@@ -47,7 +54,7 @@ class scale_by_trust_ratio(Rule):
 
 
 class scale_by_param_block_norm(Rule):
-    """g·max(‖p‖, min_scale), for each leaf."""
+    """Multiplies each leaf by its parameter's norm: output = max(‖p‖, min_scale)·g."""
 
     min_scale: Hyper = hyper(1e-3, at_least=0)
 
@@ -65,15 +72,23 @@ class scale_by_param_block_norm(Rule):
 
 
 class scale_by_param_block_rms(scale_by_param_block_norm):
-    """g·max(rms(p), min_scale), for each leaf."""
+    """Multiplies by each parameter's root mean square: output = max(rms(p), min_scale)·g."""
 
     _measure: ClassVar[Any] = staticmethod(root_mean_square)
 
 
 class scale_by_novograd(Rule):
-    """NovoGrad's scaling (Ginsburg et al., 2019): m ← b1·m + g/(√v + ε) + weight_decay·p.
+    """NovoGrad's direction. v is one number for each leaf, and starts at its first value above 0.
 
-    v is one number for each leaf: the moving average of ‖g‖², from its first value above 0.
+        v ← b2·v + (1 − b2)·‖g‖²,   m ← b1·m + g / (√(v + eps_root) + eps) + weight_decay·p
+        output = m
+
+    Args:
+        b1: The decay rate of m.
+        b2: The decay rate of v.
+
+    References:
+        Ginsburg et al., 2019, https://arxiv.org/abs/1905.11286
     """
 
     b1: Hyper = decay_rate(0.9)
@@ -104,7 +119,7 @@ class scale_by_novograd(Rule):
 class fromage_step(Rule):
     """The step that takes p to (p − lr·g)/√(1 + lr²)."""
 
-    learning_rate: Hyper = hyper(at_least=0, hint=ASCENT_HINT)
+    learning_rate: Hyper = required(hyper(at_least=0, hint=ASCENT_HINT))
 
     supports_sparse = True
     decays = "learning_rate"
@@ -119,10 +134,15 @@ class fromage_step(Rule):
 
 
 class centralize(Rule):
-    """Subtracts from each output unit's gradients their mean (Yong et al., 2020).
+    """Gradient centralization: subtracts from each output unit's gradients their mean.
 
-    `output_axis` is 0 for the weights of torch and Equinox. Pass -1 for those of Flax. A leaf of
-    fewer than two axes passes unchanged.
+    A leaf of fewer than two axes passes unchanged.
+
+    Args:
+        output_axis: The axis of the output units. It is 0 in torch and Equinox. For Flax, pass -1.
+
+    References:
+        Yong et al., 2020, https://arxiv.org/abs/2004.01461
     """
 
     _: KW_ONLY

@@ -12,19 +12,19 @@ from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import static
 from gradtx.core.module.fields import integer
 from gradtx.core.rule import Rule
-from gradtx.core.storage.slots import Slot
-from gradtx.numerics import contract, needless_unless, safe_divide, safe_sqrt
-from gradtx.tree import vdot
+from gradtx.core.storage.slots import History, Slot
+from gradtx.numerics import contract, safe_divide, safe_sqrt
+from gradtx.pytrees import vdot
 
 
 class scale_by_lbfgs(Rule):
-    """The gradient times an inverse Hessian that is estimated from the last steps (Nocedal, 1980).
+    """The L-BFGS direction: output = H·g, where H estimates the inverse Hessian.
 
-    It keeps `memory_size` changes s of the params and y of the gradient. With `scale_init_precond`
-    the estimate starts from ⟨s, y⟩/⟨y, y⟩ times the identity, and the first norm is at most 1.
+    H is built from the last changes s of the params and y of the gradient. A pair with ⟨s, y⟩ ≤ 0
+    could turn the direction uphill, so it is ignored, though it keeps its place in the memory.
 
-    A pair with ⟨s, y⟩ ≤ 0 could turn the direction uphill. It is ignored, though it holds its place
-    in the memory.
+    References:
+        Liu and Nocedal, 1989, https://doi.org/10.1007/BF01589116
     """
 
     memory_size: int = integer(10)
@@ -36,7 +36,7 @@ class scale_by_lbfgs(Rule):
     exact_params = True
 
     def slots(self) -> dict[str, Slot]:
-        history = Slot(like=lambda p: lax.broadcast(p, (self.memory_size,)))
+        history = History(like=lambda p: lax.broadcast(p, (self.memory_size,)))
         exact, seen = Slot(exact=True), Slot(False, dtype=bool, like=jnp.sum)
         return {"params": exact, "updates": exact, "s": history, "y": history, "seen": seen}
 
@@ -50,20 +50,11 @@ class scale_by_lbfgs(Rule):
         return (leaf.step - 2) % self.memory_size
 
     def accumulate(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        def remember() -> tuple[Array, ...]:
-            put = functools.partial(
-                lax.dynamic_update_index_in_dim, index=self.newest(leaf), axis=0
-            )
-            changes = leaf.param - leaf.params, g - leaf.updates
-            s, y = (jnp.where(leaf.seen, change, 0) for change in changes)
-            return put(leaf.s, s), put(leaf.y, y), vdot(s, y), vdot(y, y)
-
-        nothing = jnp.zeros_like(vdot(g, g))
-        s, y, sy, yy = needless_unless(
-            leaf.seen, remember, lambda: (leaf.s, leaf.y, nothing, nothing)
-        )
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=self.newest(leaf), axis=0)
+        s, y = (jnp.where(leaf.seen, x, 0) for x in (leaf.param - leaf.params, g - leaf.updates))
         latest = {"params": leaf.param, "updates": g, "seen": leaf.step > 0}
-        return latest | {"s": s, "y": y, "last_sy": sy, "last_yy": yy}
+        last = {"last_sy": vdot(s, y), "last_yy": vdot(y, y)}
+        return latest | {"s": put(leaf.s, s), "y": put(leaf.y, y)} | last
 
     def tally(self, g: Array, old: Leaf, new: Leaf) -> dict[str, Array]:
         products = [contract(x, g.conj()) for x in (new.s, new.y)]

@@ -19,7 +19,12 @@ from gradtx.rules.matrix_names import NamedLeaf, Names, UnclearAxes
 
 @dataclasses.dataclass(frozen=True)
 class DimensionNumbers:
-    """The axes of a leaf that are a matrix's inputs and outputs. Any others stack such matrices."""
+    """Says which axes of a leaf form a matrix. Any other axes stack such matrices.
+
+    Args:
+        reduction_axis: The axis or axes of the layer's inputs.
+        output_axis: The axis or axes of its outputs.
+    """
 
     reduction_axis: Sequence[int] | int = 0
     output_axis: Sequence[int] | int = 1

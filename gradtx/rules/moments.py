@@ -8,16 +8,20 @@ from jax import Array
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import static
 from gradtx.core.module.fields import decay_rate, hyper
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
 from gradtx.numerics import abs_sq, is_zero, normalize, safe_divide, safe_sqrt, straight_through
+from gradtx.typing import Hyper
 
 
 class scale_by_rss(Rule):
-    """Adagrad's scaling (Duchi et al., 2011): s ← s + |g|². Outputs g/√(s + ε).
+    """Adagrad's direction, which divides by the root of the sum of squares.
 
-    Without `eps_in_sqrt` it outputs g/(√s + ε).
+        v ← v + |g|²
+        output = g / √(v + eps)
+
+    References:
+        Duchi et al., 2011, https://jmlr.org/papers/v12/duchi11a.html
     """
 
     initial_accumulator_value: Hyper = hyper(0.1, at_least=0)
@@ -54,9 +58,16 @@ class _MovingScale(Rule):
 
 
 class scale_by_rms(_MovingScale):
-    """RMSprop's scaling: v ← decay·v + (1 − decay)·|g|². Outputs g/√(v + ε).
+    """RMSprop's direction.
 
-    Without `eps_in_sqrt` it outputs g/(√v + ε). `bias_correction` divides v by 1 − decayᵗ.
+        v ← decay·v + (1 − decay)·|g|²
+        output = g / √(v + eps)
+
+    Args:
+        decay: The decay rate of v.
+
+    References:
+        Tieleman and Hinton, 2012, "Neural Networks for Machine Learning", lecture 6
     """
 
     def slots(self) -> dict[str, Slot]:
@@ -70,9 +81,15 @@ class scale_by_rms(_MovingScale):
 
 
 class scale_by_stddev(_MovingScale):
-    """Centered RMSprop's scaling (Graves, 2013): `scale_by_rms` with v − |m|² in the place of v.
+    """Centered RMSprop's direction: output = g / √(v + eps), with v the gradient's moving variance.
 
-    m is the gradient's moving average. The difference cancels, so the variance itself is kept.
+    The state holds the variance itself, since a mean square less a squared mean would cancel.
+
+    Args:
+        decay: The decay rate of the mean and the variance.
+
+    References:
+        Graves, 2013, https://arxiv.org/abs/1308.0850
     """
 
     def slots(self) -> dict[str, Slot]:
@@ -96,9 +113,12 @@ class scale_by_stddev(_MovingScale):
 
 
 class scale_by_adadelta(Rule):
-    """Adadelta's scaling (Zeiler, 2012): outputs d = g·√(a + ε)/√(v + ε).
+    """Adadelta's direction d.
 
-    v is the moving average of |g|², and a that of |d|² up to the step before.
+        v ← rho·v + (1 − rho)·|g|²,   d = g·√(a + eps) / √(v + eps),   a ← rho·a + (1 − rho)·|d|²
+
+    References:
+        Zeiler, 2012, https://arxiv.org/abs/1212.5701
     """
 
     rho: Hyper = decay_rate(0.9, at_least=0, at_most=1)

@@ -7,22 +7,30 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from gradtx.core.leaf import Leaf
-from gradtx.core.module.base import static
+from gradtx.core.module.base import required, static
 from gradtx.core.module.fields import as_dtype, decay_rate, hyper, integer
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
 from gradtx.numerics import zero_where
+from gradtx.typing import Hyper
 
 
 class trace(Rule):
-    """Momentum: b ← decay·b + g. Outputs b, or with `nesterov` g + decay·b.
+    """Momentum, as a decaying sum of the inputs.
 
-    With `dampening` d, the gradient enters b as (1 − d)·g, except at the first step and when the
-    decay is 0.
+        b ← decay·b + g
+        output = b,   or with `nesterov` g + decay·b
+
+    Args:
+        decay: The decay rate of b.
+        dampening: As in torch, g enters b as (1 − dampening)·g, except at the first step and when
+            `decay` is 0.
+
+    References:
+        Sutskever et al., 2013, https://proceedings.mlr.press/v28/sutskever13.pdf
     """
 
-    decay: Hyper = hyper(at_least=0)
+    decay: Hyper = required(hyper(at_least=0))
     nesterov: bool = static(False)
     accumulator_dtype: DTypeLike | None = static(None, convert=as_dtype)
     _: KW_ONLY
@@ -48,9 +56,16 @@ class trace(Rule):
 
 
 class ema(Rule):
-    """A moving average: m ← decay·m + (1 − decay)·g. Outputs m, or with `debias` m/(1 − decayᵗ)."""
+    """A moving average of the input: m ← decay·m + (1 − decay)·g.
 
-    decay: Hyper = decay_rate()
+    For an average of the params, use `average_params`.
+
+    Args:
+        decay: The decay rate.
+        debias: Whether to output m/(1 − decayᵗ), and not m.
+    """
+
+    decay: Hyper = required(decay_rate())
     debias: bool = static(True)
     accumulator_dtype: DTypeLike | None = static(None, convert=as_dtype)
 
@@ -68,7 +83,15 @@ class ema(Rule):
 
 
 class scale_by_optimistic_gradient(Rule):
-    """α·g + β·(g − the previous g), which damps the cycles of games (Mokhtari et al., 2020)."""
+    """Extrapolates the gradient: output = alpha·g + beta·(g − the previous g).
+
+    Args:
+        alpha: The weight of the gradient.
+        beta: The weight of its change, which counts as 0 at the first step.
+
+    References:
+        Mokhtari et al., 2020, https://arxiv.org/abs/1901.08511
+    """
 
     alpha: Hyper = hyper(1.0, at_least=0)
     beta: Hyper = hyper(1.0, at_least=0)
@@ -91,6 +114,9 @@ class apply_every(Rule):
     """Outputs the sum of the last k inputs at every k-th call, and zeros in between.
 
     Later links still run at every call. `MultiSteps` holds them back, and is usually better.
+
+    Args:
+        k: The number of calls in one sum.
     """
 
     k: int = integer(1)

@@ -12,7 +12,6 @@ from gradtx.core.context import Context
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import FieldError, data, static
 from gradtx.core.module.fields import as_dtype, as_number, choice, decay_rate, hyper, integer
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
 from gradtx.core.trees.leaves import storage_dtype
@@ -20,6 +19,7 @@ from gradtx.linalg import adjoint, newton_schulz, singular_values
 from gradtx.numerics import norm, safe_divide, safe_sqrt
 from gradtx.rules.matrices import MatrixAxes, as_matrix_axes
 from gradtx.rules.matrix_rule import MatrixRule
+from gradtx.typing import Hyper
 
 STANDARD_COEFFICIENTS = 3.4445, -4.775, 2.0315
 _PRESETS = {
@@ -50,24 +50,18 @@ def as_muon_axes(value: Any) -> MatrixAxes:
 
 
 class scale_by_muon(MatrixRule):
-    """Muon's direction (Jordan et al., 2024): momentum, with its singular values brought near 1.
+    """Muon's direction: the momentum, with its singular values brought close to 1.
+
+        X ← (a + b·X·Xᵀ + c·(X·Xᵀ)²)·X,   `ns_steps` times, from the normalized momentum
+
+    Every leaf must be a matrix, or a stack of them.
 
     Args:
-        ns_coeffs: (a, b, c) of the Newton–Schulz step X ← (a + b·XXᵀ + c·(XXᵀ)²)·X, a row of them
-            for each step, "standard" or "dion".
-        ns_steps: The number of those steps.
-        beta: The momentum's decay.
+        beta: The decay rate of the momentum.
         eps: A momentum whose norm is below about this gives a shorter step.
-        mu_dtype: The type to store the momentum in.
-        nesterov: Whether to look one step ahead in the momentum.
-        adaptive: Whether to multiply each matrix by its inner product with the momentum.
-        preconditioning: How X is scaled to a spectral norm of at most 1: by its "frobenius",
-            "spectral" or "schatten" 4-norm, or row by row ("aol").
-        ns_dtype: The type to iterate in. The authors' `jnp.bfloat16` is faster on accelerators,
-            and halves what devices exchange. The default has at least 32 bits.
-        weight_dimension_numbers: The axes of each leaf's matrices. Every leaf must have some.
-        stacked: Which leaves begin with an axis of layers or experts, as a mask. In the place of
-            `True`, a number counts such leading axes, and in `by_path` a tuple names them.
+
+    References:
+        Jordan et al., 2024, https://kellerjordan.github.io/posts/muon/
     """
 
     ns_coeffs: Any = data(STANDARD_COEFFICIENTS, convert=_as_coefficients)

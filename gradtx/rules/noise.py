@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core.leaf import Leaf
-from gradtx.core.module.base import FieldError, static
+from gradtx.core.module.base import FieldError, required, static
 from gradtx.core.module.fields import hyper
-from gradtx.core.module.hyper import Hyper
 from gradtx.numerics import safe_sqrt, shrinkage, widen
+from gradtx.pytrees import PyTree, flatten, global_norm
 from gradtx.rules import random
 from gradtx.rules.random import RandomRule
-from gradtx.tree import PyTree, flatten, global_norm
+from gradtx.typing import Hyper
 
 
 class _Seeded(RandomRule):
@@ -31,10 +31,17 @@ class _Seeded(RandomRule):
 
 
 class add_noise(_Seeded):
-    """Adds Gaussian noise of variance η/t^γ (Neelakantan et al., 2015). `key` may be an int."""
+    """Adds Gaussian noise with a variance of eta/t^gamma.
 
-    eta: Hyper = hyper(at_least=0)
-    gamma: Hyper = hyper(at_least=0)
+    Args:
+        gamma: How fast the variance falls.
+
+    References:
+        Neelakantan et al., 2015, https://arxiv.org/abs/1511.06807
+    """
+
+    eta: Hyper = required(hyper(at_least=0))
+    gamma: Hyper = required(hyper(at_least=0))
     key: Any = random.seed()
     _: KW_ONLY
     seed: Any = static(None)
@@ -45,15 +52,19 @@ class add_noise(_Seeded):
 
 
 class differentially_private_aggregate(_Seeded):
-    """DP-SGD's mean (Abadi et al., 2016) of gradients that have the examples on their first axis.
+    """DP-SGD's private mean of gradients that have the examples on their first axis.
 
-    Each example is clipped to `l2_norm_clip`, and their sum gets Gaussian noise whose deviation is
-    `noise_multiplier` times that. An example with a NaN or an infinity counts as zeros. It stands
-    first in a chain. Keep `key`, and the state, secret.
+        output = (Σᵢ clip(gᵢ) + noise) / the number of examples
+
+    It stands first in a chain. An example with a NaN or an infinity counts as zeros. The key is
+    required. Keep it, and the state, secret.
+
+    References:
+        Abadi et al., 2016, https://arxiv.org/abs/1607.00133
     """
 
-    l2_norm_clip: Hyper = hyper(at_least=0)
-    noise_multiplier: Hyper = hyper(at_least=0)
+    l2_norm_clip: Hyper = required(hyper(at_least=0))
+    noise_multiplier: Hyper = required(hyper(at_least=0))
     key: Any = random.seed()
     _: KW_ONLY
     seed: Any = static(None)
@@ -103,13 +114,23 @@ def _clipped_sum(g: Array, norms: Array, bound: Any) -> Array:
 
 
 def per_example_global_norm_clip(grads: PyTree, l2_norm_clip: Any) -> tuple[PyTree, Array]:
-    """The sum of the examples' gradients, each clipped to a norm, and how many were clipped.
+    """Clips each example's gradient to a norm, and adds them up.
 
     An example with a NaN or an infinity counts as zeros.
 
-    >>> total, clipped = gradtx.per_example_global_norm_clip(jnp.array([[4.0], [0.5]]), 1.0)
-    >>> total.item(), int(clipped)
-    (1.5, 1)
+    Args:
+        grads: A tree of arrays with the examples on their first axis.
+
+    Returns:
+        The sum, and the number of examples that were clipped.
+
+    Examples:
+        >>> total, clipped = gradtx.per_example_global_norm_clip(jnp.array([[4.0], [0.5]]), 1.0)
+        >>> total.item(), int(clipped)
+        (1.5, 1)
+
+    References:
+        Abadi et al., 2016, https://arxiv.org/abs/1607.00133
     """
     norms = _example_norms(grads, "per_example_global_norm_clip")
     total = jax.tree.map(lambda g: _clipped_sum(g, norms, l2_norm_clip), grads)
@@ -119,9 +140,19 @@ def per_example_global_norm_clip(grads: PyTree, l2_norm_clip: Any) -> tuple[PyTr
 def per_example_layer_norm_clip(
     grads: PyTree, global_l2_norm_clip: Any, uniform: bool = True
 ) -> tuple[PyTree, PyTree]:
-    """Like `per_example_global_norm_clip`, with a bound and a count for each leaf.
+    """Clips each example's gradient leaf by leaf, and adds them up.
 
-    The squared bound is shared out equally, or without `uniform` by the leaves' sizes.
+    Args:
+        grads: A tree of arrays with the examples on their first axis.
+        global_l2_norm_clip: The bound on the norm of all leaves together. Its square is shared out
+            between the leaves.
+        uniform: Whether the shares are equal, and not in proportion to the leaves' sizes.
+
+    Returns:
+        The sum, and for each leaf the number of examples that were clipped.
+
+    References:
+        McMahan et al., 2018, https://arxiv.org/abs/1710.06963
     """
     norms = _example_norms(grads, "per_example_layer_norm_clip")
     leaves, treedef = flatten(jax.tree.map(lambda g: _finite_examples(g, norms), grads))

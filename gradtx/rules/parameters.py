@@ -4,15 +4,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.core.leaf import Leaf
+from gradtx.core.module.base import required
 from gradtx.core.module.fields import decay_rate, hyper
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.plan import Plan
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
+from gradtx.typing import Hyper
 
 
 class keep_params_nonnegative(Rule):
-    """Shortens each step that would take a parameter below 0, so that it ends at 0."""
+    """Shortens each step that would take a parameter below 0: output = max(g, −p).
+
+    It stands last in a chain.
+    """
 
     returns = "gradient"
     supports_sparse = True
@@ -28,14 +32,22 @@ class keep_params_nonnegative(Rule):
 
 
 class average_params(Rule):
-    """Keeps a moving average of the params in `state.average`, and passes the steps on.
+    """Keeps a moving average of the params in `state.average`, and passes the updates on.
 
-    It stands last in a chain, and is free of its start's bias. With no `decay` it is the plain
-    mean of all iterates (Polyak and Juditsky, 1992).
+    It stands last in a chain. After `MultiSteps` it would average every micro-step, so put the
+    whole chain inside `MultiSteps`.
 
-    >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.average_params(0.9))
-    >>> float(tx.update(0.25, tx.init(1.0), 1.0)[1].average)
-    0.75
+    Args:
+        decay: The decay rate of the average, which is debiased. With `None` it is the plain mean of
+            all iterates.
+
+    Examples:
+        >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.average_params(0.9))
+        >>> float(tx.update(0.25, tx.init(1.0), 1.0)[1].average)
+        0.75
+
+    References:
+        Polyak and Juditsky, 1992, https://doi.org/10.1137/0330046
     """
 
     decay: Hyper = decay_rate(None)
@@ -69,10 +81,10 @@ class averaged_sgd_step(Rule):
     η is lr/(1 + λ·lr·t)^α, from the rate and the t of the step before.
     """
 
-    lr: Hyper = hyper(at_least=0)
-    lambd: Hyper = hyper(at_least=0)
-    alpha: Hyper = hyper(at_least=0)
-    t0: Hyper = hyper(at_least=0, infinite=True)
+    lr: Hyper = required(hyper(at_least=0))
+    lambd: Hyper = required(hyper(at_least=0))
+    alpha: Hyper = required(hyper(at_least=0))
+    t0: Hyper = required(hyper(at_least=0, infinite=True))
 
     decays = "lambd"
     needs_params = True

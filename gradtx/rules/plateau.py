@@ -9,10 +9,10 @@ from jax.typing import ArrayLike
 
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.fields import hyper, integer
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.numerics import cast, increment
-from gradtx.tree import where
+from gradtx.pytrees import where
+from gradtx.typing import Hyper
 
 
 def loss_value(leaf: Leaf, owner: str) -> Array:
@@ -24,18 +24,24 @@ def loss_value(leaf: Leaf, owner: str) -> Array:
 
 
 class reduce_on_plateau(Rule):
-    """Multiplies its input by `state.scale`, which shrinks whenever the loss has stalled.
+    """Multiplies its input by `state.scale`, which shrinks whenever the loss has stopped falling.
 
     It follows an optimizer in a chain, and needs `update(..., value=loss)`.
 
     Args:
         factor: What the scale is multiplied by.
-        patience: How many means in a row must fail to improve for that to happen. 0 acts as 1.
+        patience: How many mean losses in a row must fail to improve for that to happen. 0 acts as
+            1.
         rtol: A mean improves if it is below best − rtol·|best| − atol.
-        atol: See `rtol`.
+        atol: The absolute part of that margin.
         cooldown: How many means to ignore after a reduction.
-        accumulation_size: How many calls' values make one mean.
-        min_scale: The least scale.
+        accumulation_size: How many calls' losses make one mean.
+
+    Examples:
+        >>> tx = gradtx.chain(gradtx.sgd(1.0), gradtx.reduce_on_plateau(0.5, patience=1))
+        >>> _, state = tx.update(1.0, tx.init(0.0), value=3.0)
+        >>> float(tx.update(1.0, state, value=3.0)[0])
+        -0.5
     """
 
     factor: Hyper = hyper(0.1, at_least=0, below=1)

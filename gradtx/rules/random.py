@@ -68,7 +68,7 @@ class RandomRule(Rule):
     def first_key(self) -> Array:
         """The `seed()` field, as a typed key."""
         return _as_key(
-            next(vars(self)[f.name] for f in dataclasses.fields(self) if "seed" in f.metadata)
+            next(vars(self)[f.name] for f in self._declared.values() if "seed" in f.metadata)
         )
 
     def split(self, key: Array, leaves: int) -> Array:

@@ -8,28 +8,28 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from gradtx.core.leaf import Leaf
-from gradtx.core.module.base import static
+from gradtx.core.module.base import required, static
 from gradtx.core.module.fields import as_dtype, choice, decay_rate, hyper
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.plan import Plan
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
 from gradtx.core.trees.labels import optional_mask
 from gradtx.numerics import abs_sq, norm, normalize, safe_divide, safe_sqrt, sum_of_squares, total
+from gradtx.pytrees import vdot
 from gradtx.rules.plateau import loss_value
 from gradtx.rules.scaling import ASCENT_HINT
-from gradtx.tree import vdot
+from gradtx.typing import Hyper
 
 
 class _EstimatedAdam(Rule):
     """Adam whose rate is multiplied by d, a growing estimate of the distance to the solution."""
 
-    learning_rate: Hyper = hyper(at_least=0, hint=ASCENT_HINT)
-    b1: Hyper = decay_rate()
-    b2: Hyper = decay_rate()
-    eps: Hyper = hyper(at_least=0)
-    estim_lr0: Hyper = hyper(at_least=0)
-    weight_decay: Hyper = hyper(at_least=0)
+    learning_rate: Hyper = required(hyper(at_least=0, hint=ASCENT_HINT))
+    b1: Hyper = required(decay_rate())
+    b2: Hyper = required(decay_rate())
+    eps: Hyper = required(hyper(at_least=0))
+    estim_lr0: Hyper = required(hyper(at_least=0))
+    weight_decay: Hyper = required(hyper(at_least=0))
     weight_decay_mask: Any = static(None, convert=optional_mask)
 
     decays = "weight_decay"
@@ -121,9 +121,17 @@ class prodigy_step(_EstimatedAdam):
 
 
 class scale_by_distance_over_gradients(Rule):
-    """Layerwise DoG (Ivgi et al., 2023): g·global_scale·r/√(Σ‖g‖² + ε).
+    """Layerwise DoG: output = global_scale·r·g / √(Σ‖g‖² + eps).
 
-    r is the farthest that the leaf has been from its start, and at least reps_rel·(1 + ‖start‖).
+    r is the farthest that the leaf has been from its start p₀.
+
+    Args:
+        reps_rel: r is at least reps_rel·(1 + ‖p₀‖).
+        param_dtype: The type to store p₀ in. The default has at least 32 bits.
+        global_scale: A factor on the output.
+
+    References:
+        Ivgi et al., 2023, https://arxiv.org/abs/2302.12022
     """
 
     reps_rel: Hyper = hyper(1e-6, at_least=0)
@@ -156,9 +164,12 @@ class scale_by_distance_over_gradients(Rule):
 
 
 class scale_by_polyak(Rule):
-    """g·min((value − f_min)/(‖g‖² + ε), max_learning_rate) (Loizou et al., 2021).
+    """Multiplies by Polyak's step size. It needs `update(..., value=loss)`.
 
-    It needs `update(..., value=loss)`. `variant="sps+"` counts a loss below `f_min` as equal to it.
+        output = min((loss − f_min) / (‖g‖² + eps), max_learning_rate)·g
+
+    References:
+        Loizou et al., 2021, https://arxiv.org/abs/2002.10542
     """
 
     f_min: Hyper = hyper(0.0)

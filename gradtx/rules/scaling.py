@@ -12,19 +12,20 @@ from gradtx.backend.optax_traits import kind_of_factor
 from gradtx.core.context import Context
 from gradtx.core.effects import as_returns
 from gradtx.core.leaf import Leaf
-from gradtx.core.module.base import static
+from gradtx.core.module.base import required, static
 from gradtx.core.module.fields import hyper
-from gradtx.core.module.hyper import Hyper, Schedule, hyper_fields, is_setting
+from gradtx.core.module.hyper import Schedule, hyper_fields, is_setting
 from gradtx.core.protocol import Node
 from gradtx.core.rule import Rule
 from gradtx.core.transformation import GradientTransformation
 from gradtx.core.trees.layout import Leaves
+from gradtx.typing import Hyper, ScalarOrSchedule
 
 ASCENT_HINT = "For gradient ascent, put gradtx.scale(-1) first in the chain."
 
 
 class identity(GradientTransformation):
-    """Passes the gradient on."""
+    """Passes its input on unchanged."""
 
     supports_sparse = True
 
@@ -33,7 +34,10 @@ class identity(GradientTransformation):
 
 
 class set_to_zero(Rule):
-    """Outputs zeros. Later links still act on them; to hold a leaf still, use `freeze`."""
+    """Outputs zeros.
+
+    Later links still act on them, as weight decay does. To hold a leaf still, use `freeze`.
+    """
 
     returns = "gradient"
     zeroes = supports_sparse = True
@@ -47,11 +51,12 @@ class conjugate(Rule):
 
     Put it first in any chain that trains complex params.
 
-    >>> tx = gradtx.chain(gradtx.conjugate(), gradtx.sgd(0.5))
-    >>> z = jnp.array(1 + 1j)
-    >>> grad = jax.grad(lambda z: (z * z.conj()).real)(z)
-    >>> gradtx.apply_updates(z, tx.update(grad, tx.init(z), z)[0]).item()
-    0j
+    Examples:
+        >>> tx = gradtx.chain(gradtx.conjugate(), gradtx.sgd(0.5))
+        >>> z = jnp.array(1 + 1j)
+        >>> grad = jax.grad(lambda z: (z * z.conj()).real)(z)
+        >>> gradtx.apply_updates(z, tx.update(grad, tx.init(z), z)[0]).item()
+        0j
     """
 
     returns = "gradient"
@@ -86,7 +91,9 @@ class _Factor(Rule):
 
     _: KW_ONLY
     returns: str | None = static(None, convert=as_returns)  # type: ignore[misc]
-    _kind: str = dataclasses.field(default="factor", repr=False, metadata=static().metadata)
+    _kind: str = dataclasses.field(
+        default="factor", init=False, repr=False, metadata=static().metadata
+    )
     """What its sign says. It stays when a traced value takes the place of a known one."""
 
     supports_sparse = preserves_zero = True
@@ -108,30 +115,38 @@ class _Factor(Rule):
 
 
 class scale(_Factor):
-    """step_size·g.
+    """Multiplies by a number: output = step_size·g.
 
-    A negative constant other than −1 makes a step, as a learning rate does, and so does any factor
-    that may be negative after a direction such as `scale_by_adam()`. A positive constant leaves a
-    gradient a gradient. `returns` declares it for the other cases, as for a `Rule`.
+    gradtx needs to know whether the result is a step. It is one if `step_size` is a negative
+    constant other than −1, or if it may be negative and follows a direction such as
+    `scale_by_adam()`. A positive constant leaves a gradient a gradient. In other cases, pass
+    `returns`.
+
+    Args:
+        step_size: The factor: a number, a schedule, or a tree of those like the params.
     """
 
-    step_size: Hyper = hyper()
+    step_size: Hyper = required(hyper())
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return self.step_size * g
 
 
 class scale_by_schedule(_Factor):
-    """step_size_fn(n)·g, where n counts the updates made so far. See `scale` for `returns`."""
+    """Multiplies by a schedule's value: output = step_size_fn(count)·g.
 
-    step_size_fn: Hyper = hyper()
+    Args:
+        step_size_fn: A function of the number of updates made so far.
+    """
+
+    step_size_fn: Hyper = required(hyper())
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         return self.step_size_fn * g
 
 
 class ScaleByLearningRate(Rule):
-    learning_rate: Hyper = hyper(at_least=0, hint=ASCENT_HINT)
+    learning_rate: Hyper = required(hyper(at_least=0, hint=ASCENT_HINT))
     _: KW_ONLY
     flip_sign: bool = static(True)
 
@@ -147,9 +162,15 @@ class ScaleByLearningRate(Rule):
 
 
 def scale_by_learning_rate(
-    learning_rate: Hyper = None, *, flip_sign: bool = True
+    learning_rate: ScalarOrSchedule | None = None, *, flip_sign: bool = True
 ) -> GradientTransformation:
-    """−learning_rate·g: the link that turns a direction into a step. With no rate, `identity`."""
+    """Turns a direction into a step: output = −learning_rate·g.
+
+    Args:
+        learning_rate: The step size: a number, a schedule, or a tree of those like the params. With
+            `None`, the input passes unchanged.
+        flip_sign: Whether to negate, so that the step goes downhill.
+    """
     if learning_rate is None:
         return identity()
     return ScaleByLearningRate(learning_rate, flip_sign=flip_sign)
@@ -158,7 +179,7 @@ def scale_by_learning_rate(
 class scale_by_inverse_time(Rule):
     """g/(1 + (t − 1)·lr_decay)."""
 
-    lr_decay: Hyper = hyper(at_least=0)
+    lr_decay: Hyper = required(hyper(at_least=0))
 
     returns = "gradient"
     supports_sparse = True

@@ -10,7 +10,6 @@ from jax import Array
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import static
 from gradtx.core.module.fields import decay_rate, hyper, integer
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.storage.slots import Slot
 from gradtx.linalg import (
     adjoint,
@@ -24,6 +23,7 @@ from gradtx.linalg import (
 from gradtx.numerics import abs_sq, normalize
 from gradtx.rules.matrices import as_matrix_axes
 from gradtx.rules.matrix_rule import MatrixRule, StackSlot
+from gradtx.typing import Hyper
 
 # The growth of a block's statistics, in one step, that makes its roots useless.
 _SURGE = 1e6
@@ -76,20 +76,17 @@ def _between(left: Array, x: Array, right: Array) -> Array:
 
 
 class scale_by_shampoo(_Kronecker):
-    """Shampoo's direction (Gupta et al., 2018): L^(−1/4)·G·R^(−1/4), with L and R from GGᵀ and GᵀG.
+    """Shampoo's direction: output = L^(−1/4)·G·R^(−1/4), where L and R gather G·Gᵀ and Gᵀ·G.
 
-    A leaf that is no matrix is divided by the root of its own squares, as in Adagrad.
+    A leaf that is not a matrix is divided by the root of its own squares, as in Adagrad. The roots
+    are also computed at the first step, and for a block whose L has just grown a million times.
 
     Args:
-        b2: The decay of the averages L and R. With `None` they are sums, as in the paper.
-        eps: Added to their diagonals.
-        relative_eps: Added too, times the trace, to stay above their rounding errors.
-        update_every: The roots are computed at the first step, and then at this interval. A block
-            also gets new roots when one gradient makes its L a million times larger.
-        block_size: A longer side is cut into equal blocks, each with its own L and R.
-        weight_dimension_numbers: The axes of each leaf's matrices, or `None` for no matrix.
-        stacked: Which leaves begin with an axis of layers or experts, as a mask. In the place of
-            `True`, a number counts such leading axes, and in `by_path` a tuple names them.
+        b2: The decay rate of L and R. With `None` they are sums, as in the paper.
+        eps: It is added to their diagonals.
+
+    References:
+        Gupta et al., 2018, https://arxiv.org/abs/1802.09568
     """
 
     b2: Hyper = decay_rate(None)
@@ -137,12 +134,17 @@ class scale_by_shampoo(_Kronecker):
 
 
 class scale_by_soap(_Kronecker):
-    """SOAP's direction (Vyas et al., 2024): Adam's, in the eigenbases of Shampoo's L and R.
+    """SOAP's direction: output = U·adam(Uᵀ·G·V)·Vᵀ, in the eigenbases of Shampoo's L and R.
 
-    The bases start as the identity. Every `update_every` steps, their vectors are sorted by their
-    estimated eigenvalues, along with Adam's second moments. One step of orthogonal iteration then
-    refines them, with `relative_eps` times the trace on the diagonal. A leaf that is no matrix gets
-    plain Adam. `block_size`, `weight_dimension_numbers` and `stacked` are as in `scale_by_shampoo`.
+    U and V start as the identity. At each refresh their vectors are sorted by estimated eigenvalue,
+    along with Adam's second moments, and refined by one step of orthogonal iteration. A leaf that
+    is not a matrix gets plain Adam.
+
+    Args:
+        b2: The decay rate of L, R and Adam's second moment.
+
+    References:
+        Vyas et al., 2024, https://arxiv.org/abs/2409.11321
     """
 
     b1: Hyper = decay_rate(0.95)

@@ -7,17 +7,21 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from gradtx.core.leaf import Leaf
-from gradtx.core.module.base import static
+from gradtx.core.module.base import required, static
 from gradtx.core.module.fields import as_dtype, choice, decay_rate, hyper
-from gradtx.core.module.hyper import Hyper
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
 from gradtx.numerics import limit, sign
 from gradtx.rules.scaling import ASCENT_HINT
+from gradtx.typing import Hyper
 
 
 class scale_by_sign(Rule):
-    """sign(g) (Bernstein et al., 2018)."""
+    """Keeps only the sign: output = sign(g).
+
+    References:
+        Bernstein et al., 2018, https://arxiv.org/abs/1802.04434
+    """
 
     returns = "direction"
     supports_sparse = True
@@ -27,10 +31,20 @@ class scale_by_sign(Rule):
 
 
 class scale_by_lion(Rule):
-    """Lion's scaling (Chen et al., 2023): outputs sign(c), where c = b1·m + (1 − b1)·g.
+    """Lion's direction.
 
-    m is the gradient's moving average with the decay b2, up to the step before. `mode="smooth"`
-    outputs tanh(smooth_beta·c), and `"refined"` clips c to ±1.
+        c = b1·m + (1 − b1)·g,   and then m ← b2·m + (1 − b2)·g
+        output = sign(c)
+
+    Args:
+        b1: The weight of the momentum m in c.
+        b2: The decay rate of m. It is at least 0.001.
+        mode: `"hard"` outputs sign(c), `"smooth"` tanh(smooth_beta·c), and `"refined"` c clipped to
+            ±1.
+        smooth_beta: The slope at 0 of the smooth mode.
+
+    References:
+        Chen et al., 2023, https://arxiv.org/abs/2302.06675
     """
 
     b1: Hyper = decay_rate(0.9)
@@ -58,14 +72,19 @@ class scale_by_lion(Rule):
 
 
 class scale_by_rprop(Rule):
-    """Rprop's steps (Riedmiller and Braun, 1993): sign(g) times a size for each element.
+    """Rprop's direction: output = size·sign(g), with a step size for each element.
 
-    The size starts at `learning_rate`. It grows by `eta_plus` while the sign holds; when the sign
-    flips it shrinks by `eta_minus`, and the element sits that step out, as in torch. `delayed`
-    reproduces optax, where each step comes out one call late.
+    When an element's sign changes, its output is 0 for that step, as in torch.
+
+    Args:
+        learning_rate: The first step size.
+        delayed: Whether each step comes out one call late, as it does in optax.
+
+    References:
+        Riedmiller and Braun, 1993, https://ieeexplore.ieee.org/document/298623
     """
 
-    learning_rate: Hyper = hyper(at_least=0, hint=ASCENT_HINT)
+    learning_rate: Hyper = required(hyper(at_least=0, hint=ASCENT_HINT))
     eta_minus: Hyper = hyper(0.5, at_least=0, at_most=1)
     eta_plus: Hyper = hyper(1.2, at_least=1)
     min_step_size: Hyper = hyper(1e-6, at_least=0)

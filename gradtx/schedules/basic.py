@@ -1,13 +1,16 @@
 """Schedules of one piece."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from gradtx.core.module.base import static
+from gradtx.core.module.base import required, static
 from gradtx.core.module.fields import number
-from gradtx.core.module.hyper import Hyper, Schedule
+from gradtx.core.module.hyper import Schedule
 from gradtx.numerics import safe_divide, safe_power
+from gradtx.typing import Number
 
 
 def _progress(step: Array, length: Array) -> tuple[Array, Array]:
@@ -22,14 +25,14 @@ def _since(step: Array, begin: Array) -> Array:
     return step - jnp.where(begin < 0, 0, begin)
 
 
-def line(step: Array, start: Hyper, end: Hyper, length: Hyper) -> Array:
+def line(step: Array, start: Any, end: Any, length: Any) -> Array:
     """A straight line from `start` to `end`."""
     done, left = _progress(step, length)
     # From the nearer end, so that a small end keeps its digits and a flat line stays flat.
     return jnp.where(done < 0.5, start + (end - start) * done, end - (end - start) * left)
 
 
-def cosine(step: Array, start: Hyper, end: Hyper, length: Hyper, exponent: Hyper) -> Array:
+def cosine(step: Array, start: Any, end: Any, length: Any, exponent: Any) -> Array:
     """Half a cosine wave from `start` to `end`."""
     _, left = _progress(step, length)
     weight = safe_power(jnp.sin(jnp.pi / 2 * left), 2 * exponent)
@@ -37,9 +40,13 @@ def cosine(step: Array, start: Hyper, end: Hyper, length: Hyper, exponent: Hyper
 
 
 class constant_schedule(Schedule):
-    """Always `value`."""
+    """A schedule that never changes.
 
-    value: Hyper = number(infinite=True)
+    Args:
+        value: Its value.
+    """
+
+    value: Number = required(number(infinite=True))
 
     def at(self, step: Array) -> ArrayLike:
         return self.value
@@ -49,18 +56,20 @@ class constant_schedule(Schedule):
 
 
 class linear_schedule(Schedule):
-    """A straight line from `init_value` to `end_value`, starting at `transition_begin`.
+    """A straight line from `init_value` to `end_value`, where it stays.
 
-    With no `transition_steps` it jumps to the end. A negative number holds `init_value` for ever.
+    With a `transition_steps` of 0 it jumps to the end. A negative number holds `init_value` for
+    ever.
 
-    >>> gradtx.linear_schedule(0.0, 1.0, 4)(jnp.arange(6))
-    Array([0.  , 0.25, 0.5 , 0.75, 1.  , 1.  ], dtype=float32)
+    Examples:
+        >>> gradtx.linear_schedule(0.0, 1.0, 4)(jnp.arange(6))
+        Array([0.  , 0.25, 0.5 , 0.75, 1.  , 1.  ], dtype=float32)
     """
 
-    init_value: Hyper = number()
-    end_value: Hyper = number()
-    transition_steps: Hyper = number()
-    transition_begin: Hyper = number(0)
+    init_value: Number = required(number())
+    end_value: Number = required(number())
+    transition_steps: Number = required(number())
+    transition_begin: Number = number(0)
 
     def at(self, step: Array) -> ArrayLike:
         elapsed = _since(step, self.transition_begin)
@@ -72,16 +81,20 @@ class linear_schedule(Schedule):
 
 
 class polynomial_schedule(Schedule):
-    """end + (init − end)·(the share of `transition_steps` that is left)^power.
+    """A power curve from `init_value` to `end_value`, with the edge cases of `linear_schedule`.
 
-    The steps count from `transition_begin`, with the edge cases of `linear_schedule`.
+        progress = (t − transition_begin) / transition_steps
+        value = end_value + (init_value − end_value)·(1 − progress)^power
+
+    Args:
+        power: The exponent. 1 gives a straight line.
     """
 
-    init_value: Hyper = number()
-    end_value: Hyper = number()
-    power: Hyper = number(at_least=0)
-    transition_steps: Hyper = number()
-    transition_begin: Hyper = number(0)
+    init_value: Number = required(number())
+    end_value: Number = required(number())
+    power: Number = required(number(at_least=0))
+    transition_steps: Number = required(number())
+    transition_begin: Number = number(0)
 
     def at(self, step: Array) -> ArrayLike:
         done, left = _progress(_since(step, self.transition_begin), self.transition_steps)
@@ -97,15 +110,22 @@ class polynomial_schedule(Schedule):
 
 
 class cosine_decay_schedule(Schedule):
-    """init·((1 − α)·cos^(2·exponent)(π·t/2T) + α), which stays at init·α after T = `decay_steps`.
+    """Half a cosine wave down from `init_value`.
 
-    From Loshchilov and Hutter, "SGDR", 2017.
+        value = init_value·((1 − alpha)·((1 + cos(π·t/decay_steps))/2)^exponent + alpha)
+
+    Args:
+        decay_steps: The number of steps until the last value, where it stays.
+        alpha: The last value, as a share of the first.
+
+    References:
+        Loshchilov and Hutter, 2017, https://arxiv.org/abs/1608.03983
     """
 
-    init_value: Hyper = number()
-    decay_steps: Hyper = number(at_least=0)
-    alpha: Hyper = number(0.0)
-    exponent: Hyper = number(1.0, at_least=0)
+    init_value: Number = required(number())
+    decay_steps: Number = required(number(at_least=0))
+    alpha: Number = number(0.0)
+    exponent: Number = number(1.0, at_least=0)
 
     def at(self, step: Array) -> ArrayLike:
         end = self.init_value * self.alpha
@@ -116,17 +136,22 @@ class cosine_decay_schedule(Schedule):
 
 
 class exponential_decay(Schedule):
-    """init·rate^((t − begin)/steps), stopping at `end_value` if there is one.
+    """A value that falls by a constant factor.
 
-    `staircase` rounds the exponent down. A rate or a number of steps of 0 turns the decay off.
+        value = init_value·decay_rate^((t − transition_begin)/transition_steps)
+
+    A `decay_rate` or a `transition_steps` of 0 turns the decay off.
+
+    Args:
+        end_value: If given, the value stops there.
     """
 
-    init_value: Hyper = number()
-    transition_steps: Hyper = number()
-    decay_rate: Hyper = number(at_least=0)
-    transition_begin: Hyper = number(0)
+    init_value: Number = required(number())
+    transition_steps: Number = required(number())
+    decay_rate: Number = required(number(at_least=0))
+    transition_begin: Number = number(0)
     staircase: bool = static(False)
-    end_value: Hyper = number(None, infinite=True)
+    end_value: Number = number(None, infinite=True)
 
     def at(self, step: Array) -> ArrayLike:
         off = (self.transition_steps <= 0) | (self.decay_rate == 0)

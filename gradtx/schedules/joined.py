@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradtx.core.module.base import FieldError, data, static
+from gradtx.core.module.base import FieldError, data, required, static
 from gradtx.core.module.fields import as_number, choice, number
-from gradtx.core.module.hyper import Hyper, Schedule, as_schedule, has_functions
+from gradtx.core.module.hyper import Schedule, as_schedule, has_functions
 from gradtx.numerics import safe_sqrt
 from gradtx.schedules.basic import cosine, exponential_decay, line
+from gradtx.typing import Number
 
 
 @jax.tree_util.register_static
@@ -23,18 +24,25 @@ class _FixedStep(int):
 
 
 class join_schedules(Schedule):
-    """Switches to the next schedule at each boundary, where that one starts from its own step 0.
+    """Runs schedules one after another. Each starts from its own step 0.
 
-    If a piece is a plain function and the boundaries are integers, it gets an integer count, and
-    the boundaries are then not differentiable.
+    If one is a plain function and the boundaries are integers, it gets an integer count, and the
+    boundaries are then not differentiable.
 
-    >>> fall = gradtx.linear_schedule(1.0, 0.0, 2)
-    >>> gradtx.join_schedules([fall, fall], [3])(jnp.arange(5))
-    Array([1. , 0.5, 0. , 1. , 0.5], dtype=float32)
+    Args:
+        schedules: The pieces.
+        boundaries: The steps at which the second and the later pieces start.
+
+    Examples:
+        >>> fall = gradtx.linear_schedule(1.0, 0.0, 2)
+        >>> gradtx.join_schedules([fall, fall], [3])(jnp.arange(5))
+        Array([1. , 0.5, 0. , 1. , 0.5], dtype=float32)
     """
 
-    schedules: Sequence[Callable[[Any], Any]] = data(convert=lambda s: tuple(map(as_schedule, s)))
-    boundaries: Sequence[Hyper] = data(convert=tuple)
+    schedules: Sequence[Callable[[Any], Any]] = required(
+        data(convert=lambda s: tuple(map(as_schedule, s)))
+    )
+    boundaries: Sequence[Any] = required(data(convert=tuple))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,9 +77,9 @@ def _is_integer(x: Any) -> bool:
 class warmup_constant_schedule(Schedule):
     """A straight line from `init_value` to `peak_value`, where it stays."""
 
-    init_value: Hyper = number()
-    peak_value: Hyper = number()
-    warmup_steps: Hyper = number(at_least=0)
+    init_value: Number = required(number())
+    peak_value: Number = required(number())
+    warmup_steps: Number = required(number(at_least=0))
 
     def after_warmup(self, step: Array) -> ArrayLike:
         return self.peak_value
@@ -86,11 +94,23 @@ class warmup_constant_schedule(Schedule):
 
 
 class warmup_cosine_decay_schedule(warmup_constant_schedule):
-    """A linear warm-up, then half a cosine wave to `end_value`. `decay_steps` counts both."""
+    """A linear warm-up, and then half a cosine wave from `peak_value` down to `end_value`.
 
-    decay_steps: Hyper = number(at_least=0)
-    end_value: Hyper = number(0.0)
-    exponent: Hyper = number(1.0, at_least=0)
+    Args:
+        decay_steps: The total number of steps, the warm-up included.
+
+    Examples:
+        >>> schedule = gradtx.warmup_cosine_decay_schedule(0.0, 1.0, warmup_steps=2, decay_steps=4)
+        >>> print(schedule(jnp.arange(5)).round(3))
+        [0.  0.5 1.  0.5 0. ]
+
+    References:
+        Loshchilov and Hutter, 2017, https://arxiv.org/abs/1608.03983
+    """
+
+    decay_steps: Number = required(number(at_least=0))
+    end_value: Number = number(0.0)
+    exponent: Number = number(1.0, at_least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -112,13 +132,18 @@ class warmup_cosine_decay_schedule(warmup_constant_schedule):
 
 
 class warmup_exponential_decay_schedule(warmup_constant_schedule):
-    """A linear warm-up, then `exponential_decay` from the peak."""
+    """A linear warm-up, and then `exponential_decay` from `peak_value`.
 
-    transition_steps: Hyper = number()
-    decay_rate: Hyper = number(at_least=0)
-    transition_begin: Hyper = number(0)
+    Args:
+        transition_begin: The number of steps at the peak before the decay starts.
+        end_value: If given, the decay stops there.
+    """
+
+    transition_steps: Number = required(number())
+    decay_rate: Number = required(number(at_least=0))
+    transition_begin: Number = number(0)
     staircase: bool = static(False)
-    end_value: Hyper = number(None, infinite=True)
+    end_value: Number = number(None, infinite=True)
 
     def after_warmup(self, step: Array) -> ArrayLike:
         return exponential_decay(
@@ -132,17 +157,24 @@ class warmup_exponential_decay_schedule(warmup_constant_schedule):
 
 
 class warmup_stable_decay_schedule(warmup_constant_schedule):
-    """A linear warm-up, `stable_steps` at the peak, and `decay_steps` down to `end_value`.
+    """A linear warm-up, a plateau at `peak_value`, and a decay to `end_value`.
 
-    The decay is "linear", half a "cosine" wave, or 1 − "sqrt" of its share (Hägele et al., 2024).
+    Args:
+        stable_steps: The number of steps at the peak.
+        decay_steps: The number of steps of the decay alone.
+        decay_type: Its shape: `"linear"`, half a `"cosine"` wave, or 1 − `"sqrt"` of its progress.
 
-    >>> gradtx.warmup_stable_decay_schedule(0, 1, 2, 1, 2)(jnp.arange(6))
-    Array([0. , 0.5, 1. , 1. , 0.5, 0. ], dtype=float32)
+    Examples:
+        >>> gradtx.warmup_stable_decay_schedule(0, 1, 2, 1, 2)(jnp.arange(6))
+        Array([0. , 0.5, 1. , 1. , 0.5, 0. ], dtype=float32)
+
+    References:
+        Hägele et al., 2024, https://arxiv.org/abs/2405.18392
     """
 
-    stable_steps: Hyper = number(at_least=0)
-    decay_steps: Hyper = number(at_least=0)
-    end_value: Hyper = number(0.0)
+    stable_steps: Number = required(number(at_least=0))
+    decay_steps: Number = required(number(at_least=0))
+    end_value: Number = number(0.0)
     decay_type: str = choice("linear", "cosine", "sqrt")
 
     def after_warmup(self, step: Array) -> ArrayLike:
@@ -158,12 +190,18 @@ class warmup_stable_decay_schedule(warmup_constant_schedule):
 
 
 class warmup_inverse_sqrt_schedule(warmup_constant_schedule):
-    """A linear warm-up, then peak·√(T/(T + the steps since)) (Vaswani et al., 2017).
+    """A linear warm-up, and then a fall as the inverse square root of time.
 
-    T is `timescale`. By default it is `warmup_steps`, and at least 1, which gives peak·√(warmup/t).
+        value = peak_value·√(timescale / (timescale + t − warmup_steps))
+
+    Args:
+        timescale: How slowly it falls. The default is `warmup_steps`, and at least 1.
+
+    References:
+        Vaswani et al., 2017, https://arxiv.org/abs/1706.03762
     """
 
-    timescale: Hyper = number(None, at_least=1)
+    timescale: Number = number(None, at_least=1)
 
     def after_warmup(self, step: Array) -> ArrayLike:
         scale = jnp.maximum(self.warmup_steps, 1) if self.timescale is None else self.timescale
@@ -171,6 +209,13 @@ class warmup_inverse_sqrt_schedule(warmup_constant_schedule):
 
 
 def sgdr_schedule(cosine_kwargs: Iterable[Mapping[str, Any]]) -> Schedule:
-    """Warm restarts: one `warmup_cosine_decay_schedule` after another, each from its arguments."""
+    """Cosine decay with warm restarts.
+
+    Args:
+        cosine_kwargs: For each cycle, a dict of the arguments of `warmup_cosine_decay_schedule`.
+
+    References:
+        Loshchilov and Hutter, 2017, https://arxiv.org/abs/1608.03983
+    """
     cycles = [warmup_cosine_decay_schedule(**arguments) for arguments in cosine_kwargs]
     return join_schedules(cycles, list(itertools.accumulate(c.decay_steps for c in cycles[:-1])))

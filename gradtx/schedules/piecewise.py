@@ -9,15 +9,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradtx.core.module.base import data
+from gradtx.core.module.base import data, required
 from gradtx.core.module.fields import Range, as_number, choice, number
-from gradtx.core.module.hyper import Hyper, Schedule
+from gradtx.core.module.hyper import Schedule
 from gradtx.schedules.basic import cosine, line
+from gradtx.typing import Number, Scalar
 
 _POSITIVE = Range(at_least=math.ulp(0))
 
 
-def _as_knots(knots: Any) -> tuple[tuple[Hyper, Hyper], ...]:
+def _as_knots(knots: Any) -> tuple[tuple[Any, Any], ...]:
     """Traced boundaries cannot key a dict, so pairs are taken too. They must then be in order."""
     items = knots.items() if isinstance(knots, Mapping) else knots or ()
     try:
@@ -34,13 +35,17 @@ def _as_knots(knots: Any) -> tuple[tuple[Hyper, Hyper], ...]:
 
 
 class piecewise_constant_schedule(Schedule):
-    """`init_value`, multiplied by each scale from its boundary on.
+    """A value that is multiplied by a factor at each of some steps.
 
-    >>> gradtx.piecewise_constant_schedule(1.0, {2: 0.5, 3: 0.5})(jnp.arange(5))
-    Array([1.  , 1.  , 0.5 , 0.25, 0.25], dtype=float32)
+    Args:
+        boundaries_and_scales: A dict from steps to factors, or a list of such pairs.
+
+    Examples:
+        >>> gradtx.piecewise_constant_schedule(1.0, {2: 0.5, 3: 0.5})(jnp.arange(5))
+        Array([1.  , 1.  , 0.5 , 0.25, 0.25], dtype=float32)
     """
 
-    init_value: Hyper = number()
+    init_value: Number = required(number())
     boundaries_and_scales: Any = data(None, convert=_as_knots)
 
     def at(self, step: Array) -> ArrayLike:
@@ -52,15 +57,20 @@ class piecewise_constant_schedule(Schedule):
 
 
 class piecewise_interpolate_schedule(Schedule):
-    """The values of `piecewise_constant_schedule` at its boundaries, joined by lines or cosines."""
+    """The values of `piecewise_constant_schedule` at its boundaries, joined smoothly.
 
-    interpolate_type: str = choice("linear", "cosine", required=True)
-    init_value: Hyper = number()
+    Args:
+        interpolate_type: `"linear"` or `"cosine"`.
+        boundaries_and_scales: A dict from steps to factors, or a list of such pairs.
+    """
+
+    interpolate_type: str = required(choice("linear", "cosine"))
+    init_value: Number = required(number())
     boundaries_and_scales: Any = data(None, convert=_as_knots)
 
     def at(self, step: Array) -> ArrayLike:
         value = level = self.init_value * jnp.ones_like(step)
-        start: Hyper = 0.0
+        start: Any = 0.0
         for stop, scale in self.boundaries_and_scales:
             if self.interpolate_type == "linear":
                 piece = line(step - start, level, level * scale, stop - start)
@@ -73,12 +83,12 @@ class piecewise_interpolate_schedule(Schedule):
         return (self.init_value,)
 
 
-def _floor(x: Hyper) -> Hyper:
+def _floor(x: Any) -> Any:
     # On the host where possible, since 0.3·10 in float32 may fall on the other side of 3.
     return jnp.floor(x) if isinstance(x, jax.core.Tracer) else math.floor(x)
 
 
-def _check_cycle(name: str, **values: Hyper) -> None:
+def _check_cycle(name: str, **values: Any) -> None:
     for field, value in values.items():
         is_share = field.startswith("pct")
         allowed, wanted = (Range(0, 1), "from 0 to 1") if is_share else (_POSITIVE, "positive")
@@ -89,17 +99,21 @@ def _check_cycle(name: str, **values: Hyper) -> None:
 
 
 def linear_onecycle_schedule(
-    transition_steps: Hyper,
-    peak_value: Hyper,
-    pct_start: Hyper = 0.3,
-    pct_final: Hyper = 0.85,
-    div_factor: Hyper = 25.0,
-    final_div_factor: Hyper = 1e4,
+    transition_steps: Scalar,
+    peak_value: Scalar,
+    pct_start: Scalar = 0.3,
+    pct_final: Scalar = 0.85,
+    div_factor: Scalar = 25.0,
+    final_div_factor: Scalar = 1e4,
 ) -> Schedule:
-    """One cycle of straight lines (Smith and Topin, 2019).
+    """The one-cycle policy in three straight lines: up to the peak, back, and down to nearly 0.
 
-    It rises from peak/div_factor until `pct_start` of the steps, is back there at `pct_final`, and
-    ends `final_div_factor` times lower.
+    Args:
+        transition_steps: The total number of steps.
+        pct_final: The share of the steps after which it is back at its first value.
+
+    References:
+        Smith and Topin, 2019, https://arxiv.org/abs/1708.07120
     """
     _check_cycle(
         "linear_onecycle_schedule",
@@ -123,13 +137,20 @@ def linear_onecycle_schedule(
 
 
 def cosine_onecycle_schedule(
-    transition_steps: Hyper,
-    peak_value: Hyper,
-    pct_start: Hyper = 0.3,
-    div_factor: Hyper = 25.0,
-    final_div_factor: Hyper = 1e4,
+    transition_steps: Scalar,
+    peak_value: Scalar,
+    pct_start: Scalar = 0.3,
+    div_factor: Scalar = 25.0,
+    final_div_factor: Scalar = 1e4,
 ) -> Schedule:
-    """Two cosines: up from peak/div_factor, and down to `final_div_factor` below that."""
+    """The one-cycle policy in two cosines: up to the peak, and down to nearly 0.
+
+    Args:
+        transition_steps: The total number of steps.
+
+    References:
+        Smith and Topin, 2019, https://arxiv.org/abs/1708.07120
+    """
     _check_cycle(
         "cosine_onecycle_schedule",
         transition_steps=transition_steps,

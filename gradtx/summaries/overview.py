@@ -9,25 +9,32 @@ from gradtx.core.effects import Answer, Effect, effect_on
 from gradtx.core.paired import trained_half
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.core.trees.leaves import hide_constants, show_constants
+from gradtx.pytrees import PyTree
 from gradtx.summaries.storage import bytes_by_leaf, size_in_bytes
 from gradtx.summaries.table import Row, Summary
 from gradtx.summaries.treatment import axes_of, is_decay_on, labels_of, rules_of
-from gradtx.tree import PyTree
 
 _AS_BOOL = {Answer.NO: False, Answer.UNKNOWN: None, Answer.YES: True}
 
 
 def summary(tx: Any, params: PyTree) -> Summary:
-    """For each leaf: the rules that reach it, whether it decays or is frozen, and its state's size.
+    """Shows what an optimizer does to each leaf, without allocating anything.
 
-    It allocates nothing, and the params may be `jax.ShapeDtypeStruct`s. For a tree of many leaves,
-    print `summary(tx, params).grouped()`. For an optimizer that works on matrices, it also shows
-    the axes of their inputs and outputs.
+    It lists the rules that reach the leaf, whether it decays or is frozen, the size of its state,
+    and the axes that a matrix optimizer reads it along.
 
-    >>> tx = gradtx.adamw(1e-3, mask="kernel")
-    >>> table = gradtx.summary(tx, {"bias": jnp.zeros(4), "kernel": jnp.zeros((3, 4))})
-    >>> table["bias"].decays, table["kernel"].decays, table["kernel"].state_bytes
-    (False, True, 96)
+    Args:
+        tx: The optimizer.
+        params: The params, or their `jax.ShapeDtypeStruct`s.
+
+    Returns:
+        A `Summary`. For a tree of many leaves, print its `grouped()`.
+
+    Examples:
+        >>> tx = gradtx.adamw(1e-3, mask="kernel")
+        >>> table = gradtx.summary(tx, {"bias": jnp.zeros(4), "kernel": jnp.zeros((3, 4))})
+        >>> table["bias"].decays, table["kernel"].decays, table["kernel"].state_bytes
+        (False, True, 96)
     """
     try:
         tx = as_transformation(tx)

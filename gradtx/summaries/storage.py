@@ -8,7 +8,7 @@ import jax
 
 from gradtx.core.state import State
 from gradtx.core.trees.layout import Layout
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 def size_in_bytes(tree: PyTree) -> int:

@@ -39,7 +39,11 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """What `summary` returns. It prints as a table, in a terminal and in a notebook."""
+    """What `summary` returns. It prints as a table, in a terminal and in a notebook.
+
+    Args:
+        rows: A row for each leaf or group of leaves. `table[path]` finds one.
+    """
 
     rows: tuple[Row, ...]
     """A row for each leaf or group, and a last one for the state that belongs to no leaf."""

@@ -13,7 +13,7 @@ from gradtx.core.module.hyper import Schedule, is_setting
 from gradtx.core.plan import Plan
 from gradtx.core.trees.layout import Layout
 from gradtx.rules.matrices import DimensionNumbers
-from gradtx.schedules import constant_schedule
+from gradtx.schedules.basic import constant_schedule
 
 _UNLISTED = Chain, Partition, masked, freeze, Counted
 

@@ -146,6 +146,34 @@ CASES = {
     ),
     "dadapt_adamw": Case(lambda: gradtx.dadapt_adamw(EARLY, **ESTIMATED), "DAdaptAdam tuned"),
     "dadapt_adamw defaults": Case(gradtx.dadapt_adamw, "DAdaptAdam"),
+    "dog": Case(lambda: gradtx.dog(init_step=("heuristic", 0.02), weight_decay=0.1), "DoG"),
+    "dog distance": Case(lambda: gradtx.dog(init_step=("distance", 0.3)), lambda: papers.dog(0.3)),
+    "dog first rate": Case(
+        lambda: gradtx.dog(init_step=("learning_rate", 0.2)), lambda: papers.dog(0, 0.2)
+    ),
+    "dowg": Case(lambda: gradtx.dowg(1.0, 0.01, 0.0), lambda: papers.dowg(0.01)),
+    "cocob": Case(lambda: gradtx.cocob(alpha=2.5, weight_decay=0.1), "COCOB"),
+    "momo": Case(lambda: gradtx.momo(warmed(3.0, EARLY_WARM_UP), 0.8, 1.0, 0.1), "MoMo"),
+    "momo adaptive": Case(
+        lambda: gradtx.momo(warmed(3.0, EARLY_WARM_UP), 0.9, -5.0, 0.1, True), "MoMo adaptive"
+    ),
+    "momo_adam": Case(
+        lambda: gradtx.momo_adam(warmed(3.0, EARLY_WARM_UP), 0.8, 0.9, 1e-3, 1.0, 0.1), "MoMo-Adam"
+    ),
+    "momo_adam adaptive": Case(
+        lambda: gradtx.momo_adam(warmed(3.0, EARLY_WARM_UP), 0.8, 0.9, 1e-3, -5.0, 0.1, True),
+        "MoMo-Adam adaptive",
+    ),
+    "acprop": Case(
+        lambda: gradtx.acprop(0.1, eps_root=1e-3, **ADAM), lambda: papers.acprop(0.1, **ADAM)
+    ),
+    "simplified_ademamix": Case(
+        lambda: gradtx.simplified_ademamix(0.05, 0.9, 0.8, 0.5),
+        lambda: papers.simplified_ademamix(0.05, 0.9, 0.8, 0.5),
+    ),
+    "inject_hyperparams": Case(
+        lambda: gradtx.inject_hyperparams(gradtx.adamw)(RATE, weight_decay=0.1, **ADAM), "AdamW"
+    ),
     "madgrad": Case(lambda: gradtx.madgrad(RATE, 0.5, 0.1, 1e-3), "MADGRAD warm-up"),
     "madgrad defaults": Case(lambda: gradtx.madgrad(0.1), "MADGRAD"),
     "polyak_sgd": Case(

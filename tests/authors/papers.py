@@ -295,3 +295,42 @@ def centralized(shape, inputs):
         return (g.reshape(shape) - g.reshape(shape).mean(inputs, keepdims=True)).ravel()
 
     return descent(lambda g, *_: by_leaf(centre, g))
+
+
+def dog(distance, first_rate=None, eps=1e-8):
+    x, squares = START, eps
+    for t in range(STEPS):
+        g = gradient(x, t)
+        distance, squares = max(distance, norm(x - START)), squares + g @ g
+        x = x - (first_rate if t == 0 and first_rate else distance / np.sqrt(squares)) * g
+        yield x
+
+
+def dowg(squared_distance):
+    x, v = START, 0
+    for t in range(STEPS):
+        g = gradient(x, t)
+        squared_distance = max(squared_distance, norm(x - START) ** 2)
+        v += squared_distance * g @ g
+        x = x - squared_distance / np.sqrt(v) * g
+        yield x
+
+
+def acprop(lr, b1, b2, eps):
+    """The paper centres g on the new mean. gradtx follows optax, which takes the one before."""
+    x, m, s = START, 0, 0
+    for t in range(STEPS):
+        g = gradient(x, t)
+        x = x - lr * g / ((np.sqrt(s / (1 - b2**t)) if t else 1) + eps)
+        m = b1 * m + (1 - b1) * g
+        s = b2 * s + (1 - b2) * ((g - m) / b1) ** 2 + eps
+        yield x
+
+
+def simplified_ademamix(lr, b1, b2, alpha, eps=1e-8):
+    x, m, v = START, 0, 0
+    for t in range(STEPS):
+        g = gradient(x, t)
+        m, v = b1 * m + g, b2 * v + (1 - b2) * g**2
+        x = x - lr * (m + alpha * g) / (np.sqrt(v / (1 - b2 ** (t + 1))) + eps)
+        yield x

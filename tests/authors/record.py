@@ -14,10 +14,12 @@ import numpy as np
 import torch
 from adabelief_pytorch import AdaBelief
 from dadaptation import DAdaptAdam
-from dog import LDoG
+from dog import DoG, LDoG
 from lion_pytorch import Lion
 from madgrad import MADGRAD
 from mechanic_pytorch import mechanize
+from momo import Momo, MomoAdam
+from parameterfree import COCOB
 from prodigyopt import Prodigy
 from pytorch_optimizer import AdEMAMix, Lookahead
 from schedulefree import AdamWScheduleFree, ScheduleFreeWrapper, SGDScheduleFree
@@ -31,6 +33,7 @@ PATH = Path(__file__).parent.parent / "reference" / "authors.json"
 PACKAGES = (
     *("torch", "timm", "pytorch-optimizer", "adabelief-pytorch", "dadaptation", "dog-optimizer"),
     *("lion-pytorch", "madgrad", "mechanic-pytorch", "prodigyopt", "schedulefree"),
+    *("momo-opt", "parameterfree"),
 )
 KEPT = 2, 7, STEPS
 RAMP = np.minimum(np.arange(STEPS) / 5, 1)
@@ -56,7 +59,7 @@ def moves(build, factors=None, *, shape=problem.MATRIX, before=None, evaluate=Fa
     """
     params = [torch.tensor(x, requires_grad=True) for x in problem.as_tree(START, shape).values()]
     optimizer, result = build(params), {}
-    peak = optimizer.param_groups[0]["lr"]
+    peak = optimizer.param_groups[0].get("lr")
 
     def closure(t):
         optimizer.zero_grad()
@@ -88,6 +91,21 @@ def rounded(values):
 
 def run(kind, lr, factors=WARM_UP, *, evaluate=False, shape=problem.MATRIX, **options):
     return moves(lambda p: kind(p, lr=lr, **options), factors, shape=shape, evaluate=evaluate)
+
+
+def momo(kind, **options):
+    """MoMo's `step` wants a closure, so this hands it the loss of the step."""
+
+    def build(params):
+        optimizer = kind(params, **options)
+        optimizer.step = lambda step=optimizer.step: step(loss=optimizer.loss)
+        return optimizer
+
+    def tell(params, optimizer, t):
+        batch = torch.tensor(problem.CURVATURES[t]), torch.tensor(problem.TARGETS[t])
+        optimizer.loss = problem.loss(as_vector(params).detach(), *batch)
+
+    return moves(build, EARLY_WARM_UP, before=tell)
 
 
 def clipped(clip):
@@ -187,6 +205,12 @@ def optimizers():
         "clip_grad_value_": clipped(partial(torch.nn.utils.clip_grad_value_, clip_value=0.7)),
         "ReduceLROnPlateau": on_plateau(LOSSES, patience=1, threshold=0.01),
         "ReduceLROnPlateau cooldown": on_plateau(LOSSES, patience=0, cooldown=2, min_lr=0.01),
+        "DoG": run(DoG, 1.0, None, reps_rel=0.02, weight_decay=0.1),
+        "COCOB": moves(partial(COCOB, alpha=2.5, weight_decay=0.1)),
+        "MoMo": momo(Momo, lr=3.0, beta=0.8, lb=1.0, weight_decay=0.1),
+        "MoMo adaptive": momo(Momo, lr=3.0, lb=-5.0, weight_decay=0.1, use_fstar=True),
+        "MoMo-Adam": momo(MomoAdam, lr=3.0, lb=1.0, **adam, **decay),
+        "MoMo-Adam adaptive": momo(MomoAdam, lr=3.0, lb=-5.0, use_fstar=True, **adam, **decay),
         "ReduceLROnPlateau means": on_plateau(LOSSES, 3, patience=0),
         "ReduceLROnPlateau negative": on_plateau(
             LOSSES - 10, patience=2, threshold=0.1, threshold_mode="abs"

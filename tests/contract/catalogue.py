@@ -7,7 +7,6 @@ A test takes its `tx` from one of three marks:
 - `every_rule_in_ci`: the same, but only those in `QUICK` are in the default run.
 """
 
-import dataclasses
 import inspect
 
 import jax
@@ -15,21 +14,6 @@ import jax.numpy as jnp
 import pytest
 
 import gradtx
-
-NOT_TRANSFORMATIONS = {
-    *("apply_updates", "by_path", "global_norm", "from_optax", "from_torch", "to_optax"),
-    "apply_gradients",
-    *("summary", "Summary"),
-    *("get_hyperparameter", "hyperparameters", "set_hyperparameter"),
-    *("skip_large_updates", "skip_not_finite", "learning_rate_adaption"),
-    *("data", "decay_rate", "hyper", "number", "static"),
-    *("Decay", "Leaf", "Rule", "Slot", "State", "GradientTransformation"),
-    *("GradientTransformationExtraArgs", "Hyper", "OptState", "Params", "ScalarOrSchedule"),
-    *("Updates", "LookaheadParams", "DimensionNumbers", "SparseRows", "convert_state"),
-    *("MuonDimensionNumbers", "GaLoreDimensionNumbers"),
-    *("incremental_update", "periodic_update", "schedule_free_eval_params", "measure_with_ema"),
-    *("per_example_global_norm_clip", "per_example_layer_norm_clip", "value_and_grad_from_state"),
-}
 
 
 def matrices(params):
@@ -51,6 +35,8 @@ ARGUMENTS = {
     "decay": 0.8,
     "step_size": -0.1,
     "step_size_fn": gradtx.linear_schedule(-0.2, -0.1, 7.5, 0.25),
+    "schedule": gradtx.linear_schedule(0.2, 0.1, 7.5, 0.25),
+    "inner_factory": gradtx.adam,
     "max_delta": 0.7,
     "max_norm": 0.7,
     "inner": gradtx.adam(0.1),
@@ -107,6 +93,13 @@ SPECIAL = {
     "scale_by_shampoo": lambda f: f(relative_eps=0.01, update_every=2, block_size=2),
     "galore": lambda f: f(0.1, rank=1),
     "scale_by_galore": lambda f: f(rank=1),
+    "dog": lambda f: f(init_step=("heuristic", 0.02), weight_decay=0.1),
+    "cocob": lambda f: f(alpha=2.5, weight_decay=0.1),
+    "scale_by_cocob": lambda f: f(2.5),
+    "momo": lambda f: f(5.0, weight_decay=0.01),
+    "momo_adam": lambda f: f(5.0, weight_decay=0.01),
+    "simplified_ademamix": lambda f: f(0.1, alpha=0.5),
+    "inject_hyperparams": lambda f: f(gradtx.adamw)(ARGUMENTS["schedule"], weight_decay=0.2),
     "stateless": lambda f: f(halved, returns="gradient"),
     "stateless_with_tree_map": lambda f: f(halved, returns="gradient"),
 }
@@ -138,18 +131,22 @@ OPTIONS = {
 
 def public_factories():
     found = {name: getattr(gradtx, name) for name in gradtx.__all__}
+    del found["inject_stateful_hyperparams"]  # the same object as `inject_hyperparams`
     for system in gradtx.dialects.__all__:
         module = getattr(gradtx.dialects, system)
         for name in module.__all__:
             if getattr(module, name) not in found.values():
                 found[f"{system}.{name}"] = getattr(module, name)
-    return {
-        name: factory
-        for name, factory in found.items()
-        if callable(factory)
-        and name.split(".")[-1] not in NOT_TRANSFORMATIONS
-        and name not in gradtx.schedules.__all__
-    }
+    return {name: factory for name, factory in found.items() if makes_transformations(factory)}
+
+
+def makes_transformations(item):
+    if item in (gradtx.GradientTransformation, gradtx.Rule):
+        return False
+    if isinstance(item, type):
+        return issubclass(item, gradtx.GradientTransformation)
+    made = getattr(item, "__annotations__", {}).get("return")
+    return made is gradtx.GradientTransformation or item is gradtx.inject_hyperparams
 
 
 def required_arguments(factory):
@@ -192,8 +189,8 @@ def kind(link):
             return value
         return value is None, isinstance(value, gradtx.Schedule)
 
-    labels = ("title", "aliases")
-    return type(link), *(setting(f) for f in dataclasses.fields(link) if f.name not in labels)
+    labels = ("title", "aliases", "shared")
+    return type(link), *(setting(f) for f in link._declared.values() if f.name not in labels)
 
 
 def representatives(trait=lambda tx: None):

@@ -1,10 +1,14 @@
-"""Immutable dataclasses that are pytrees, and compare, hash and print by value."""
+"""Immutable classes that are pytrees, and compare, hash and print by value."""
 
 import dataclasses
+import functools
+import inspect
+import operator
 import re
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
+from inspect import Parameter
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 
 import jax
 import numpy as np
@@ -25,39 +29,65 @@ class FieldError(ValueError):
 
 
 def static(default: Any = dataclasses.MISSING, *, convert: Converter | None = None) -> Any:
-    """Declares a field that is no pytree leaf: a flag, a dtype or a function."""
+    """Declares a field of a rule that is not a pytree leaf, such as a flag, a dtype or a function.
+
+    Returns:
+        The field, to assign in the class's body.
+    """
     return dataclasses.field(default=default, metadata={"static": True, "convert": convert})
 
 
 def data(default: Any = dataclasses.MISSING, *, convert: Converter | None = None) -> Any:
-    """Declares a field that holds any pytree, and is handed to the maths as it is."""
+    """Declares a field of a rule that holds any pytree, which the maths gets as it is.
+
+    Returns:
+        The field, to assign in the class's body.
+    """
     return dataclasses.field(default=default, metadata={"static": False, "convert": convert})
 
 
-@dataclass_transform(frozen_default=True, eq_default=False)
-class Module:
-    """Base class. A field's `convert` checks and tidies its argument, or raises `ValueError`."""
+def required(field: Any) -> Any:
+    """Marks a field of a rule as having no default, so that a type checker knows it.
 
-    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+    Args:
+        field: A field such as `hyper(at_least=0)`.
+
+    Returns:
+        The field, to assign in the class's body.
+    """
+    field.default = dataclasses.MISSING
+    return field
+
+
+class _Signature:
+    """A class's `__signature__`, which `help` and IDEs show. Its instances have none."""
+
+    def __get__(self, module: object, cls: "type[Module]") -> inspect.Signature:
+        if module is not None or cls.__init__ is not Module.__init__:
+            raise AttributeError("__signature__")
+        return cls._signature()
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(required,))
+class Module:
+    """Base class. A field's `convert` checks and tidies its argument, or raises `ValueError`.
+
+    It reads like a frozen dataclass but is not one, since Hydra takes any dataclass for a config.
+    """
+
+    _declared: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
     _leaf_fields: ClassVar[tuple[str, ...]]
     _static_fields: ClassVar[tuple[str, ...]]
     _hyper_fields: ClassVar[tuple[str, ...]]
     _decay_fields: ClassVar[tuple[str, ...]]
     _class_name: ClassVar[str]
 
+    __signature__ = _Signature()
+
     def __init_subclass__(cls) -> None:
-        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
-        for field in fields:
-            if "static" not in field.metadata:
-                raise TypeError(
-                    f"{cls.__name__}: declare the field {field.name!r} with gradtx.hyper(), "
-                    "gradtx.decay_rate(), gradtx.static() or gradtx.data()."
-                )
-            if _hides_an_attribute(cls, field):
-                raise TypeError(
-                    f"{cls.__name__}: its base class uses the name {field.name!r}, so rename that "
-                    "field."
-                )
+        inherited = [vars(base).get("_declared", {}) for base in reversed(cls.__mro__)]
+        cls._declared = functools.reduce(operator.or_, inherited) | _own_fields(cls)
+        fields = cls._declared.values()
         cls._class_name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
         cls._hyper_fields = tuple(f.name for f in fields if "hyper" in f.metadata)
         cls._decay_fields = tuple(f.name for f in fields if "decay" in f.metadata)
@@ -67,8 +97,32 @@ class Module:
             cls, cls._flatten_with_keys, cls._unflatten, cls._flatten
         )
 
+    @classmethod
+    @functools.cache
+    def _signature(cls) -> inspect.Signature:
+        def parameter(field: dataclasses.Field[Any]) -> Parameter:
+            kind = Parameter.KEYWORD_ONLY if field.kw_only else Parameter.POSITIONAL_OR_KEYWORD
+            default = Parameter.empty if field.default is dataclasses.MISSING else field.default
+            return Parameter(field.name, kind, default=default, annotation=field.type)
+
+        parameters = [parameter(field) for field in cls._declared.values() if field.init]
+        return inspect.Signature(sorted(parameters, key=lambda p: p.kind))
+
+    if not TYPE_CHECKING:
+
+        def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+            try:
+                given = self._signature().bind(*args, **kwargs).arguments
+            except TypeError as error:
+                raise TypeError(f"{type(self).__name__}() {error}") from None
+            vars(self).update({k: given.get(k, f.default) for k, f in self._declared.items()})
+            self.__post_init__()
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            raise dataclasses.FrozenInstanceError(f"cannot assign to {name!r}: it is immutable.")
+
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
+        for field in self._declared.values():
             if convert := field.metadata["convert"]:
                 try:
                     vars(self)[field.name] = convert(getattr(self, field.name))
@@ -104,6 +158,12 @@ class Module:
         vars(module).update(fields)
         return module
 
+    def _checked_with(self, **fields: Any) -> Self:
+        """A copy with some fields changed, and all of them checked."""
+        module = self._with(**fields)
+        module.__post_init__()
+        return module
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self._with())
 
@@ -118,13 +178,33 @@ class Module:
         return hash(jax.tree.structure(self))
 
     def __repr__(self) -> str:
-        values = (
-            (field.name, getattr(self, field.name))
-            for field in dataclasses.fields(self)
-            if field.repr
-        )
+        values = ((k, getattr(self, k)) for k, field in self._declared.items() if field.repr)
         shown = [f"{k}={v!r}" for k, v in values if v is not None and v is not False]
         return f"{self.name}({', '.join(shown)})"
+
+
+def _own_fields(cls: type) -> dict[str, dataclasses.Field[Any]]:
+    """The fields that a class itself declares. Their defaults become its attributes."""
+    fields, kw_only = {}, False
+    for name, annotation in inspect.get_annotations(cls).items():
+        if "KW_ONLY" in repr(annotation):
+            kw_only = True
+        elif "ClassVar" not in repr(annotation):
+            field: Any = vars(cls).get(name)
+            if "static" not in getattr(field, "metadata", ()):
+                raise TypeError(
+                    f"{cls.__name__}: declare the field {name!r} with gradtx.hyper(), "
+                    "gradtx.decay_rate(), gradtx.static() or gradtx.data()."
+                )
+            field.name, field.type, field.kw_only, fields[name] = name, annotation, kw_only, field
+            if _hides_an_attribute(cls, field):
+                raise TypeError(
+                    f"{cls.__name__}: its base class uses the name {name!r}, so rename that field."
+                )
+            delattr(cls, name)
+            if field.default is not dataclasses.MISSING:
+                setattr(cls, name, field.default)
+    return fields
 
 
 def _hides_an_attribute(cls: type, field: dataclasses.Field[Any]) -> bool:

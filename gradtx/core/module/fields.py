@@ -10,12 +10,19 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from gradtx.core.module.base import static
-from gradtx.core.module.hyper import Hyper, as_schedule, map_settings
+from gradtx.core.module.hyper import (
+    PerLayer,
+    as_schedule,
+    map_settings,
+    unpacked_if_per_layer,
+    with_arrays,
+)
 from gradtx.core.trees.labels import Labels
 
 
 def as_number(x: Any) -> Any:
     """A float or an array of floats, so that `jax.grad` can take it."""
+    x = with_arrays(x) if isinstance(x, PerLayer) else x
     dtype = getattr(x, "dtype", np.dtype(type(x)) if isinstance(x, int | float) else None)
     if dtype is None or not any(jnp.issubdtype(dtype, t) for t in (jnp.floating, jnp.integer)):
         raise ValueError(f"must be a real number, got {x!r}.")
@@ -58,13 +65,15 @@ class Range:
 
 
 def hyper(default: Any = dataclasses.MISSING, optional: bool = False, **limits: Any) -> Any:
-    """Declares a hyperparameter. One whose default is `None` may be left out.
+    """Declares a hyperparameter of a rule, which takes a number, a schedule or a tree of those.
 
     Args:
-        default: Its default.
         optional: Whether it may be `None` though its default is not.
         **limits: Any of `at_least`, `at_most` and `below`; `infinite=True` to allow infinity;
             `whole=True` to allow whole numbers only; a `hint` to add to the error.
+
+    Returns:
+        The field, to assign in the class's body.
     """
     allowed = Range(**limits)
 
@@ -75,13 +84,13 @@ def hyper(default: Any = dataclasses.MISSING, optional: bool = False, **limits: 
             )
         if not callable(x):
             allowed.check(x := as_number(x))
-            return x
+            return unpacked_if_per_layer(x)
         schedule = as_schedule(x)
         for level in schedule.levels():
             allowed.check(level)
         return schedule
 
-    def convert(value: Hyper) -> Hyper:
+    def convert(value: Any) -> Any:
         if value is None and default is not None and not optional:
             raise ValueError("must be a real number, got None.")
         return map_settings(convert_setting, value)
@@ -91,19 +100,33 @@ def hyper(default: Any = dataclasses.MISSING, optional: bool = False, **limits: 
 
 
 def decay_rate(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
-    """Declares a moving average's decay, in [0, 1). A rule's maths sees it as a `Decay`."""
+    """Declares the decay rate of a moving average. A rule's maths sees it as a `Decay`.
+
+    Args:
+        **limits: As for `hyper`. The default range is from 0 to below 1.
+
+    Returns:
+        The field, to assign in the class's body.
+    """
     field = hyper(default, **(limits or {"at_least": 0, "below": 1}))
     return dataclasses.field(default=default, metadata={**field.metadata, "decay": True})
 
 
 def number(default: Any = dataclasses.MISSING, **limits: Any) -> Any:
-    """Declares a number that is a pytree leaf but no schedule, such as a schedule's own peak."""
+    """Declares a number that is a pytree leaf but cannot be a schedule, such as a schedule's peak.
+
+    Args:
+        **limits: As for `hyper`.
+
+    Returns:
+        The field, to assign in the class's body.
+    """
     allowed = Range(**limits)
 
     def convert(x: Any) -> Any:
         if x is not None or default is not None:
             allowed.check(x := as_number(x))
-        return x
+        return unpacked_if_per_layer(x)
 
     metadata = {"static": False, "convert": convert, "range": allowed}
     return dataclasses.field(default=default, metadata=metadata)
@@ -120,15 +143,15 @@ def integer(default: Any = dataclasses.MISSING, at_least: int = 1) -> Any:
     return static(default, convert=convert)
 
 
-def choice(*options: str, required: bool = False) -> Any:
-    """Declares one of several names. Unless it is `required`, the first is the default."""
+def choice(*options: str) -> Any:
+    """Declares one of several names. The first is the default."""
 
     def convert(x: Any) -> str:
         if x not in options:
             raise ValueError(f"must be one of {list(options)}, got {x!r}.")
         return x
 
-    return static(dataclasses.MISSING if required else options[0], convert=convert)
+    return static(options[0], convert=convert)
 
 
 def as_dtype(dtype: DTypeLike | None) -> np.dtype | None:

@@ -5,22 +5,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from gradtx.core.module.base import Module, data
+from gradtx.core.module.base import Module, data, required, static
 from gradtx.numerics import total_weight
 
-Hyper = Any
-"""A number, an array, a schedule, or a tree of those that is a prefix of the params."""
+_MOST_LAYERS = 512
 
 
 class Schedule(Module):
-    """A function of the number of updates made so far, whose own numbers are pytree leaves."""
+    """A function of the number of updates made so far, whose own numbers are pytree leaves.
+
+    Any plain function of that count will do as a schedule. Subclass this one, with `number` fields
+    and an `at` method, to trace or differentiate its numbers. As an annotation, it stands for both
+    kinds.
+    """
 
     def __call__(self, count: ArrayLike) -> Array:
-        return jnp.asarray(self.at(jnp.asarray(count, float)))
+        return jnp.asarray(with_arrays(self).at(jnp.asarray(count, float)))
 
     def at(self, step: Array) -> ArrayLike:
         """The value after `step` updates. `step` is a float."""
@@ -34,7 +39,7 @@ class Schedule(Module):
 class FunctionSchedule(Schedule):
     """A plain function, in the place of a schedule."""
 
-    function: Any = data(convert=lambda f: f if isinstance(f, Partial) else Partial(f))
+    function: Any = required(data(convert=lambda f: f if isinstance(f, Partial) else Partial(f)))
 
     def __call__(self, count: ArrayLike) -> Array:
         return jnp.asarray(self.function(count))
@@ -44,9 +49,15 @@ class FunctionSchedule(Schedule):
 
 
 class Decay(Module):
-    """The decay β of a moving average, held as `rate` = 1 − β to keep its digits near 1."""
+    """The decay rate β of a moving average, as a rule's maths sees it.
 
-    rate: Array = data()
+    Args:
+        rate: 1 − β, which keeps its digits where β is close to 1.
+        weight: 1 − βᵗ, the total weight of an average that starts at 0, this step included.
+        previous_weight: 1 − βᵗ⁻¹.
+    """
+
+    rate: Array = required(data())
     weight: Array = data(None)
     """1 − βᵗ: the weight that an average which starts at 0 has gathered, this step included."""
     previous_weight: Array = data(None)
@@ -79,12 +90,51 @@ class Decay(Module):
         return Decay(rate, total_weight(rate, step), total_weight(rate, step - 1))
 
 
+class PerLayer(Module):
+    """An array of shape (layers, 1, ...), held as Python floats.
+
+    Flax NNX keeps an optimizer as a static attribute, and refuses any array among its leaves.
+    """
+
+    values: tuple[Any, ...] = required(data())
+    shape: tuple[int, ...] = required(static())
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(with_arrays(self), dtype)
+
+    def __repr__(self) -> str:
+        return f"array({list(self.values)}).reshape{self.shape}"
+
+
+def unpacked_if_per_layer(x: Any) -> Any:
+    """x as `PerLayer`, if it is a known array that broadcasts over a few stacked layers."""
+    is_stacked = np.ndim(x) > 1 and x.shape[-1] == 1 and 0 < x.size <= _MOST_LAYERS
+    if not is_stacked or isinstance(x, jax.core.Tracer):
+        return x
+    return PerLayer(tuple(np.ravel(np.asarray(x, float)).tolist()), x.shape)
+
+
+def with_arrays(tree: Any, traced_too: bool = True) -> Any:
+    """The tree with an array in the place of each `PerLayer`."""
+
+    def array(x: Any) -> Any:
+        if not isinstance(x, PerLayer):
+            return x
+        is_traced = any(isinstance(value, jax.core.Tracer) for value in x.values)
+        if is_traced and not traced_too:
+            return x
+        stacked = (jnp if is_traced else np).stack(x.values, -1)
+        return stacked.reshape(*stacked.shape[:-1], *x.shape)
+
+    return jax.tree.map(array, tree, is_leaf=lambda x: isinstance(x, PerLayer))
+
+
 def is_setting(node: Any) -> bool:
     """Whether a node of a hyperparameter's tree is one value, though it has leaves of its own."""
-    return isinstance(node, Schedule | Decay | Partial)
+    return isinstance(node, Schedule | Decay | PerLayer | Partial)
 
 
-def hyper_fields(module: Module) -> dict[str, Hyper]:
+def hyper_fields(module: Module) -> dict[str, Any]:
     """The hyperparameters that a module holds."""
     return {k: value for k in module._hyper_fields if (value := vars(module)[k]) is not None}
 
@@ -95,14 +145,14 @@ def has_functions(value: Any) -> bool:
     return any(isinstance(x, FunctionSchedule) for x in nodes)
 
 
-def map_settings(function: Callable[[Any], Any], value: Hyper) -> Hyper:
+def map_settings(function: Callable[[Any], Any], value: Any) -> Any:
     """Applies `function` to each number, array and schedule of a hyperparameter."""
     return jax.tree.map(function, value, is_leaf=is_setting)
 
 
-def value_at(value: Hyper, count: ArrayLike) -> Hyper:
+def value_at(value: Any, count: ArrayLike) -> Any:
     """A hyperparameter with its schedules read at `count`."""
-    return map_settings(lambda x: x(count) if isinstance(x, Schedule) else x, value)
+    return map_settings(lambda x: x(count) if isinstance(x, Schedule) else with_arrays(x), value)
 
 
 def as_schedule(function: Callable[[Any], Any]) -> Schedule:

@@ -18,7 +18,7 @@ from gradtx.core.storage.stochastic import leaf_keys, rounded_move
 from gradtx.core.trees.layout import Leaves
 from gradtx.numerics import is_narrow, round_to, sharded_like, straight_through, widen
 from gradtx.numerics.elementwise import spacing
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 def _is_stepped(plan: Plan, i: int) -> bool:

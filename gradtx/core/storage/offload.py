@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 def to_device(tree: PyTree) -> PyTree:

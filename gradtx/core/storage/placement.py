@@ -17,7 +17,7 @@ from gradtx.core.plan import Plan
 from gradtx.core.storage.offload import to_host
 from gradtx.core.storage.records import is_padded, padded
 from gradtx.core.trees.layout import Leaves
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 _SMALLEST_PADDED = 256
 # Only a traced function can leave axes unconstrained.

@@ -20,7 +20,7 @@ from gradtx.backend.shards import device_count, explicit_spec, resharded, sharde
 from gradtx.core.trees.layout import CODES
 from gradtx.numerics import cast, gathered, refuse_derivatives, safe_divide, working_dtype
 from gradtx.numerics.elementwise import ZERO
-from gradtx.tree.sparse import Entries
+from gradtx.pytrees.sparse import Entries
 
 Quantized = dict[str, Array]
 SCALES = "block_scales"

@@ -13,7 +13,7 @@ from gradtx.core.storage.offload import is_on_host, to_device
 from gradtx.core.storage.quantized import is_quantized
 from gradtx.core.trees.layout import PADDED, is_one_array
 from gradtx.numerics import cast
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 
 def is_padded(x: Any) -> bool:
@@ -47,9 +47,14 @@ def _gathered_along(x: Array, shape: tuple[int, ...]) -> Array:
 
 def plain(tree: PyTree) -> PyTree:
     """The tree with an array on the device in the place of each record."""
-    return jax.tree.map(
-        lambda x: _read(x) if is_one_array(x) or is_on_host(x) else x, tree, is_leaf=is_one_array
-    )
+
+    def is_record(x: Any) -> bool:
+        return is_one_array(x) or is_on_host(x)
+
+    # Without a copy where none is needed, so that Flax's variables can be assigned to.
+    if not any(map(is_record, jax.tree.leaves(tree, is_one_array))):
+        return tree
+    return jax.tree.map(lambda x: _read(x) if is_record(x) else x, tree, is_leaf=is_one_array)
 
 
 @jax.jit

@@ -25,7 +25,7 @@ from gradtx.numerics import sharded_like
 class Slot:
     """An array that a rule keeps for each leaf, by default with the leaf's shape and sharding.
 
-    Attributes:
+    Args:
         initial: What it is filled with, or a function from the parameter to its first value.
         real: Whether it is real even for a complex leaf, as a second moment is.
         dtype: The type to store it in. The default is the leaf's, and at least 32 bits.
@@ -85,6 +85,10 @@ class Slot:
         if isinstance(stored, Array):
             return ctx.sparse[i].put(stored, new)
         return quantized.put_rows(stored, ctx.sparse[i], new, step=step, keep_nonzero=self.real)
+
+
+class History(Slot):
+    """A slot with earlier values along its first axis, of which each step writes only one."""
 
 
 def replacing(old: Array, new: Array, *read_from_old: Array) -> Array:

@@ -73,7 +73,8 @@ class _PathLabels(Labels):
     default: Hashable
 
     def resolve(self, layout: Layout, positions: Iterable[int], what: str) -> dict[int, Hashable]:
-        paths = ["/".join(path) for path in layout.paths]
+        # A pattern may be meant for a leaf that `optax.masked` has taken out.
+        paths = ["/".join(path) for path in (*layout.paths, *layout.absent)]
         labels: dict[int, Hashable] = {}
         for pattern, label in self.patterns:
             matched = dict.fromkeys(_matching(pattern, paths), label)
@@ -97,12 +98,20 @@ def by_path(patterns: Mapping[Pattern, Hashable], default: Hashable = None) -> L
     """Labels or masks leaves by their paths, which look like `encoder/layers/0/bias`.
 
     A string is a glob that matches any run of whole path components, so `"bias"` takes every bias
-    and `"encoder"` everything below it. Brackets stand for themselves if a path has them, and
-    else for a set of characters. A compiled regular expression is searched for in the path. The
-    first pattern that matches wins; one that matches no leaf is an error.
+    and `"encoder"` everything below it. Brackets stand for themselves if a path has them, and else
+    for a set of characters. A compiled regular expression is searched for in the path.
 
-    >>> decayed = gradtx.by_path({"bias": False, "norm*": False}, default=True)
-    >>> tx = gradtx.adamw(1e-3, mask=decayed)
+    Args:
+        patterns: A dict from patterns to labels, or to bools. The first pattern that matches wins.
+            One that matches no leaf is an error.
+        default: The label of the other leaves. Without one, every leaf must match.
+
+    Returns:
+        A value for any argument that takes a mask or labels.
+
+    Examples:
+        >>> decayed = gradtx.by_path({"bias": False, "norm*": False}, default=True)
+        >>> tx = gradtx.adamw(1e-3, mask=decayed)
     """
     return _PathLabels(tuple(patterns.items()), default)
 

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 
 from gradtx.core.trees.leaves import is_float
-from gradtx.tree import PyTree
-from gradtx.tree.sparse import SPARSE_TYPES
+from gradtx.pytrees import PyTree
+from gradtx.pytrees.sparse import is_sparse
 
 Path = tuple[str, ...]
 Leaves = dict[int, Any]
@@ -27,7 +27,7 @@ def is_one_array(x: Any) -> bool:
     """Whether a node stands for one array: a sparse one, or a quantized or padded slot."""
     if isinstance(x, Mapping):
         return CODES in x or (len(x) == 1 and str(*x).startswith(PADDED))
-    return isinstance(x, SPARSE_TYPES)
+    return is_sparse(x)
 
 
 class Layout:
@@ -51,6 +51,13 @@ class Layout:
     def paths(self) -> list[Path]:
         """Each leaf's path, as strings."""
         return [tuple(jax.tree_util.keystr((k,), simple=True) for k in key) for key in self._keys]
+
+    @cached_property
+    def absent(self) -> set[Path]:
+        """The paths at which `None` or optax's `MaskedNode` stands for a leaf or a subtree."""
+        nodes = Layout(self.tree, lambda x: type(x).__name__ == "MaskedNode" or self._is_leaf(x))
+        pairs = zip(nodes.paths, nodes.leaves, strict=True)
+        return {path for path, x in pairs if x is None or type(x).__name__ == "MaskedNode"}
 
     @cached_property
     def order(self) -> list[int]:
@@ -90,7 +97,7 @@ class Layout:
 
     def _find_in(self, other: "Layout") -> tuple[dict[int, int], list[int]]:
         positions = {path: j for j, path in enumerate(other.paths)}
-        absent = {path for path, j in positions.items() if other.leaves[j] is None}
+        absent = other.absent
         found = {i: positions[path] for i, path in enumerate(self.paths) if path in positions}
         return found, [
             i
@@ -101,7 +108,7 @@ class Layout:
     def spread(self, prefix: "Layout", positions: Iterable[int], what: str) -> dict[int, Any]:
         """Gives each of these positions the leaf of a prefix tree that stands over it."""
         known = {start for path in self.paths for start in _prefixes(path)}
-        absent = {path for path, leaf in zip(self.paths, self.leaves, strict=True) if leaf is None}
+        absent = self.absent
         values = {}
         for j, (path, leaf) in enumerate(zip(prefix.paths, prefix.leaves, strict=True)):
             if leaf is None:

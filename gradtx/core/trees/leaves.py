@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from gradtx.backend.propagation import following
 from gradtx.numerics import working_dtype
-from gradtx.tree import PyTree
+from gradtx.pytrees import PyTree
 
 _TRACEABLE = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, float, int, complex)
 
@@ -73,6 +73,19 @@ class Constant:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and self._key == other._key
+
+
+def with_placeholders(params: PyTree) -> PyTree:
+    """The params with an array in the place of each `jax.ShapeDtypeStruct`, NaN if it can be."""
+
+    def array(x: Any) -> Any:
+        if not isinstance(x, jax.ShapeDtypeStruct):
+            return x
+        value = jnp.nan if jnp.issubdtype(x.dtype, jnp.inexact) else 0
+        return jnp.full(x.shape, value, x.dtype, device=x.sharding)
+
+    is_abstract = jax.ShapeDtypeStruct in map(type, jax.tree.leaves(params))
+    return jax.tree.map(array, params) if is_abstract else params
 
 
 def hide_constants(tree: PyTree) -> PyTree:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -12,16 +11,17 @@ from gradtx.backend.cpu import is_large, not_materialized, reread
 from gradtx.backend.shards import Axes, Span, add_shards, spanned_axes, spanning
 from gradtx.numerics import cast, widen
 from gradtx.numerics.reductions import local_contract, sum_of_squares
-from gradtx.tree.sparse import densified, is_sparse
-from gradtx.tree.types import PyTree
+from gradtx.pytrees.sparse import densified, is_sparse
+from gradtx.pytrees.types import PyTree
 
 _BATCH = 8
 
 
 def vdot(tree_x: PyTree, tree_y: PyTree) -> Array:
-    """The real part of the inner product of two trees."""
+    """Returns the real part of the inner product of two trees, in at least 32 bits."""
     xs, ys = float_leaves(tree_x, densified), float_leaves(tree_y, densified)
-    chex.assert_trees_all_equal_shapes(xs, ys, exception_type=ValueError)
+    if (shapes := [x.shape for x in xs]) != (others := [y.shape for y in ys]):
+        raise ValueError(f"vdot: the trees' leaves have different shapes, {shapes} and {others}.")
     return inner_product(
         xs, ys, [a | b for a, b in zip(spanned_axes(xs), spanned_axes(ys), strict=True)]
     )

@@ -12,13 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental.sparse import BCOO
 from jax.typing import ArrayLike, DTypeLike
 
-from gradtx.numerics import abs_sq, total_weight, widen
-from gradtx.tree.norms import global_norm
-from gradtx.tree.sparse import Entries, SparseRows, concatenated, is_sparse, map_values, merged
-from gradtx.tree.types import PyTree, flatten
+from gradtx.numerics import abs_sq, sharded_like, total_weight, widen
+from gradtx.pytrees.norms import global_norm
+from gradtx.pytrees.sparse import Entries, SparseRows, concatenated, is_sparse, map_values, merged
+from gradtx.pytrees.types import PyTree, flatten
 
 
 def _map(function: Callable[..., Any], *trees: PyTree, sparse: bool = False) -> PyTree:
@@ -53,17 +52,22 @@ def _map_linear(function: Callable[[Any], Any], tree: PyTree) -> PyTree:
 def _plus(x: Any, y: Any) -> Any:
     if isinstance(x, SparseRows) and isinstance(y, SparseRows):
         return concatenated(x, y)
-    return x + y if type(x) is type(y) is BCOO else operator.add(*_dense(x, y))
+    are_bcoo = type(x).__name__ == type(y).__name__ == "BCOO"
+    return x + y if are_bcoo else operator.add(*_dense(x, y))
 
 
 def add(tree_x: PyTree, tree_y: PyTree, *other_trees: PyTree) -> PyTree:
-    """x + y + …"""
+    """Returns x + y + …, leaf by leaf. A sum of sparse gradients stays sparse.
+
+    Args:
+        *other_trees: More trees to add.
+    """
     trees = tree_x, tree_y, *other_trees
     return _map(lambda *leaves: functools.reduce(_plus, leaves), *trees, sparse=True)
 
 
 def sub(tree_x: PyTree, tree_y: PyTree) -> PyTree:
-    """x − y."""
+    """Returns x − y, leaf by leaf."""
 
     def minus(x: Any, y: Any) -> Any:
         return _plus(x, _map_linear(operator.neg, y)) if is_sparse(x) or is_sparse(y) else x - y
@@ -72,72 +76,135 @@ def sub(tree_x: PyTree, tree_y: PyTree) -> PyTree:
 
 
 def mul(tree_x: PyTree, tree_y: PyTree) -> PyTree:
-    """x·y."""
+    """Returns x·y, leaf by leaf."""
     return _map(operator.mul, tree_x, tree_y)
 
 
 def div(tree_x: PyTree, tree_y: PyTree) -> PyTree:
-    """x/y."""
+    """Returns x/y, leaf by leaf."""
     return _map(operator.truediv, tree_x, tree_y)
 
 
 def scale(scalar: ArrayLike, tree: PyTree) -> PyTree:
-    """scalar·x."""
+    """Returns the tree with each leaf multiplied by a number."""
     return _map_linear(lambda x: scalar * x, tree)
 
 
 def add_scale(tree_x: PyTree, scalar: ArrayLike, tree_y: PyTree) -> PyTree:
-    """x + scalar·y."""
+    """Returns x + scalar·y, leaf by leaf."""
     return _map(lambda x, y: _plus(x, scale(scalar, y)), tree_x, tree_y, sparse=True)
 
 
 def conj(tree: PyTree) -> PyTree:
-    """The complex conjugate."""
+    """Returns the complex conjugate of each leaf."""
     return _map_linear(jnp.conj, tree)
 
 
 def real(tree: PyTree) -> PyTree:
-    """The real part."""
+    """Returns the real part of each leaf."""
     return _map_linear(jnp.real, tree)
 
 
 def clip(tree: PyTree, min_value: Any = None, max_value: Any = None) -> PyTree:
-    """Each element, brought within the bounds."""
+    """Returns the tree with each element clipped to a range.
+
+    Args:
+        min_value: The lower bound, or `None`.
+        max_value: The upper bound, or `None`.
+    """
     return _map(lambda x: jnp.clip(x, min_value, max_value), tree)
 
 
 def where(condition: ArrayLike, tree_x: PyTree, tree_y: PyTree) -> PyTree:
-    """x if `condition`, and else y."""
+    """Returns x if a condition holds, and else y.
+
+    Args:
+        condition: A bool, which may be traced.
+    """
     return _map(functools.partial(jnp.where, condition), tree_x, tree_y)
 
 
 def cast(tree: PyTree, dtype: DTypeLike | None) -> PyTree:
-    """Each leaf in `dtype`, if that is not `None`."""
+    """Returns the tree with each leaf in one type.
+
+    Args:
+        dtype: The type. With `None`, the tree stays as it is.
+    """
     return tree if dtype is None else _map_linear(lambda x: jnp.asarray(x).astype(dtype), tree)
 
 
 def cast_like(tree: PyTree, other_tree: PyTree) -> PyTree:
-    """Each leaf in the type of the other tree's."""
+    """Returns the tree with each leaf in the type of another tree's.
+
+    Args:
+        other_tree: A pytree of the same structure.
+    """
     return _map(lambda x, y: jnp.asarray(x).astype(jnp.result_type(y)), tree, other_tree)
 
 
 def full_like(tree: PyTree, fill_value: ArrayLike, dtype: DTypeLike | None = None) -> PyTree:
-    """A tree of the same shapes that holds one value."""
+    """Returns a tree of the same shapes that is filled with one value.
+
+    Args:
+        fill_value: The value.
+    """
     return _map(lambda x: jnp.full_like(x, fill_value, dtype), tree)
 
 
 def zeros_like(tree: PyTree, dtype: DTypeLike | None = None) -> PyTree:
-    """A tree of the same shapes that holds zeros."""
+    """Returns a tree of the same shapes that is filled with zeros."""
     return full_like(tree, 0, dtype)
 
 
 def ones_like(tree: PyTree, dtype: DTypeLike | None = None) -> PyTree:
-    """A tree of the same shapes that holds ones."""
+    """Returns a tree of the same shapes that is filled with ones."""
     return full_like(tree, 1, dtype)
 
 
+def batch_shape(tree: PyTree, shape: tuple[int, ...] = ()) -> PyTree:
+    """Returns each leaf repeated along new leading axes.
+
+    Args:
+        shape: The sizes of the new axes.
+    """
+    return _map(lambda x: jax.lax.broadcast(jnp.asarray(x), shape), tree)
+
+
+def dtype(tree: PyTree, mixed_dtype_handler: str | None = None) -> Any:
+    """Returns the type of a tree's leaves, or the default float type if it has none.
+
+    Args:
+        mixed_dtype_handler: What to return if the types differ: the `"highest"` or the `"lowest"`
+            of them, or with `"promote"` the type of their sum. With `None` that is an error.
+    """
+    types = list(dict.fromkeys(map(jnp.result_type, _leaves(tree)))) or [jnp.result_type(float)]
+    join = jnp.promote_types
+    choices = {
+        None: types * (len(types) == 1),
+        "promote": [functools.reduce(join, types)],
+        "highest": [a for a in types if all(join(a, b) == a for b in types)],
+        "lowest": [a for a in types if all(join(a, b) == b for b in types)],
+    }
+    if mixed_dtype_handler not in choices:
+        raise ValueError(f"dtype: mixed_dtype_handler must be one of {list(choices)}.")
+    if not (found := choices[mixed_dtype_handler]):
+        problem = f"none is the {mixed_dtype_handler}" if mixed_dtype_handler else "they differ"
+        raise ValueError(f"dtype: the leaves' types are {list(map(str, types))}, and {problem}.")
+    return found[0]
+
+
+def unwrap_random_key_data(input_tree: PyTree) -> PyTree:
+    """Returns the tree with each typed PRNG key as its raw integers."""
+
+    def unwrapped(x: Any) -> Any:
+        is_key = isinstance(x, Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return jax.random.key_data(x) if is_key else x
+
+    return jax.tree.map(unwrapped, input_tree)
+
+
 def split_key_like(rng_key: Array, target_tree: PyTree) -> PyTree:
-    """A PRNG key for each leaf."""
+    """Returns a tree with a new PRNG key for each leaf."""
     leaves, treedef = flatten(target_tree, is_sparse)
     return treedef.unflatten(jax.random.split(rng_key, len(leaves)))
 
@@ -148,20 +215,30 @@ def random_like(
     sampler: Callable[..., Array] = jax.random.normal,
     dtype: DTypeLike | None = None,
 ) -> PyTree:
-    """A tree of the same shapes, drawn by `sampler(key, shape, dtype)`."""
+    """Returns a tree of random arrays with the same shapes.
+
+    Args:
+        sampler: A function `(key, shape, dtype) -> array`.
+    """
     keys = split_key_like(rng_key, target_tree)
-    return _map(
-        lambda x, k: sampler(k, jnp.shape(x), dtype or jnp.result_type(x)), target_tree, keys
-    )
+
+    def drawn(x: Any, key: Array) -> Array:
+        return sharded_like(sampler(key, jnp.shape(x), dtype or jnp.result_type(x)), x)
+
+    return _map(drawn, target_tree, keys)
 
 
 def size(tree: PyTree) -> int:
-    """The number of elements."""
+    """Returns the number of elements in all leaves."""
     return builtins.sum(map(jnp.size, _leaves(tree)))
 
 
 def sum(tree: PyTree, associative_reduction: bool = False) -> Array:
-    """The sum of all elements. That of floats has at least 32 bits."""
+    """Returns the sum of all elements. A sum of floats has at least 32 bits.
+
+    Args:
+        associative_reduction: Whether to add the leaves' sums in pairs, and not one after another.
+    """
     leaves = [merged(x)[1] if is_sparse(x) else jnp.asarray(x) for x in flatten(tree, is_sparse)[0]]
     sums = [(widen(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x).sum() for x in leaves]
     if associative_reduction:
@@ -170,12 +247,12 @@ def sum(tree: PyTree, associative_reduction: bool = False) -> Array:
 
 
 def max(tree: PyTree) -> Array:
-    """The largest element, or −∞ if there is none."""
+    """Returns the largest element, or −∞ if there is none."""
     return _extreme(jnp.max, tree, -jnp.inf)
 
 
 def min(tree: PyTree) -> Array:
-    """The smallest element, or ∞ if there is none."""
+    """Returns the smallest element, or ∞ if there is none."""
     return _extreme(jnp.min, tree, jnp.inf)
 
 
@@ -184,7 +261,12 @@ def _extreme(pick: Callable[[Any], Array], tree: PyTree, empty: float) -> Array:
 
 
 def norm(tree: PyTree, ord: Any = None, squared: bool = False) -> Array:
-    """The norm of all leaves together, of order 2 (the default), 1 or infinity."""
+    """Returns the norm of all leaves together.
+
+    Args:
+        ord: The order: 2, which is the default, 1 or infinity.
+        squared: Whether to return its square.
+    """
     if ord in (None, 2):
         return (
             sum(_map(lambda x: abs_sq(widen(jnp.asarray(x))), tree))
@@ -200,20 +282,28 @@ def norm(tree: PyTree, ord: Any = None, squared: bool = False) -> Array:
 def allclose(
     a: PyTree, b: PyTree, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Array:
-    """Whether `jnp.allclose` holds for every leaf."""
+    """Returns whether |a − b| ≤ atol + rtol·|b| for every element.
+
+    Args:
+        a: A pytree.
+        b: A pytree of the same structure.
+        rtol: The relative tolerance.
+        atol: The absolute tolerance.
+        equal_nan: Whether two NaNs count as equal.
+    """
     close = _map(lambda x, y: jnp.allclose(x, y, rtol, atol, equal_nan), a, b)
     return jnp.array(jax.tree.leaves(close)).all()
 
 
 def update_moment(updates: PyTree, moments: PyTree, decay: ArrayLike, order: int) -> PyTree:
-    """decay·m + (1 − decay)·g^order."""
+    """Returns the next moving average of a power: decay·m + (1 − decay)·g^order."""
     return _map(lambda g, m: decay * m + (1 - decay) * g**order, updates, moments)
 
 
 def update_moment_per_elem_norm(
     updates: PyTree, moments: PyTree, decay: ArrayLike, order: int
 ) -> PyTree:
-    """`update_moment`, with |g| in the place of a complex g."""
+    """Returns decay·m + (1 − decay)·g^order, with |g| in the place of a complex g."""
     sizes = _map(lambda g: abs(g) if jnp.iscomplexobj(g) else g, updates)
     return update_moment(sizes, moments, decay, order)
 
@@ -221,20 +311,32 @@ def update_moment_per_elem_norm(
 def update_infinity_moment(
     updates: PyTree, moments: PyTree, decay: ArrayLike, eps: ArrayLike
 ) -> PyTree:
-    """max(decay·m, |g| + ε)."""
+    """Returns the next decaying maximum: max(decay·m, |g| + eps).
+
+    Args:
+        eps: A small number that keeps the result above 0.
+    """
     return _map(lambda g, m: jnp.maximum(decay * m, abs(g) + eps), updates, moments)
 
 
 def bias_correction(moment: PyTree, decay: ArrayLike, count: ArrayLike) -> PyTree:
-    """m/(1 − decay^count)."""
+    """Returns a moving average that is corrected for having started at 0: m/(1 − decay^count).
+
+    Args:
+        moment: The moving average m.
+        count: The number of values in it.
+    """
     weight = total_weight(jnp.asarray(1 - decay, float), jnp.asarray(count))
     return _map(lambda m: (m / weight).astype(jnp.result_type(m, 1.0)), moment)
 
 
 def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: ArrayLike) -> PyTree:
-    """step_size·new + (1 − step_size)·old: one step of a moving average of params.
+    """Returns step_size·new + (1 − step_size)·old, as for a target network.
 
     `average_params` keeps such an average in the optimizer's state, in at least 32 bits.
+
+    Args:
+        step_size: The weight of the new tree.
     """
     return _map(lambda new, old: step_size * new + (1 - step_size) * old, new_tensors, old_tensors)
 
@@ -242,5 +344,10 @@ def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: Arra
 def periodic_update(
     new_tensors: PyTree, old_tensors: PyTree, steps: ArrayLike, update_period: ArrayLike
 ) -> PyTree:
-    """The new tree if `steps` is a multiple of `update_period`, and else the old one."""
+    """Returns the new tree at every `update_period`-th step, and else the old one.
+
+    Args:
+        steps: The step count.
+        update_period: The number of steps between two copies.
+    """
     return where(jnp.mod(steps, update_period) == 0, new_tensors, old_tensors)

@@ -28,9 +28,9 @@ from gradtx.numerics import (
     widest_real_dtype,
     working_dtype,
 )
-from gradtx.tree.reductions import add_leaves, add_up, batches, float_leaves, inner_product
-from gradtx.tree.sparse import merged
-from gradtx.tree.types import PyTree
+from gradtx.pytrees.reductions import add_leaves, add_up, batches, float_leaves, inner_product
+from gradtx.pytrees.sparse import merged
+from gradtx.pytrees.types import PyTree
 
 # XLA fuses no longer concatenation into a reduction.
 _MOST_CONCATENATED = 48
@@ -53,7 +53,17 @@ def scaled_norm(tree: PyTree) -> ScaledNorm:
 
 
 def global_norm(updates: PyTree) -> Array:
-    """The Euclidean norm of all leaves together. Its derivative at 0 is 0."""
+    """Returns the Euclidean norm of all leaves together.
+
+    It is right even where the squares overflow, and its derivative at 0 is 0.
+
+    Args:
+        updates: A pytree, such as the gradients.
+
+    Examples:
+        >>> float(gradtx.global_norm({"a": 3.0, "b": jnp.array([0.0, 4.0])}))
+        5.0
+    """
     # A jitted function could not be pickled, as part of a `monitor` for one.
     return _global_norm(updates)
 
@@ -65,7 +75,7 @@ def _global_norm(tree: PyTree) -> Array:
 
 
 def all_finite(tree: PyTree) -> Array:
-    """Whether no element is NaN or infinite."""
+    """Returns whether no element is NaN or infinite."""
     # `isfinite(x).all()` would store a flag for each element, and takes three times as long.
     return jnp.isfinite(scaled_norm(lax.stop_gradient(tree)).value)
 

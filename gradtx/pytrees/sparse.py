@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental.sparse import BCOO, BCSR
 
 from gradtx.backend.indices import sealed, unsealed
 from gradtx.backend.shards import explicit_spec
@@ -40,13 +39,14 @@ class SparseRows:
     Use `gradtx.tree` for arithmetic on it. `jax.tree.map` would compute with the row numbers too,
     which is an error.
 
-    Attributes:
+    Args:
         rows: Integers of any shape, as in `table[rows]`. Those past the end are padding.
         values: In the shape of `table[rows]`.
         shape: The table's shape. `update` can take it from the params, but `global_norm` needs it.
 
-    >>> gradtx.SparseRows(jnp.array([2, 0, 2]), jnp.array([1.0, 2.0, 4.0]), (4,)).todense()
-    Array([2., 0., 5., 0.], dtype=float32)
+    Examples:
+        >>> gradtx.SparseRows(jnp.array([2, 0, 2]), jnp.array([1.0, 2.0, 4.0]), (4,)).todense()
+        Array([2., 0., 5., 0.], dtype=float32)
     """
 
     rows: Any = _Rows()
@@ -72,12 +72,10 @@ class SparseRows:
         return sparse
 
 
-SPARSE_TYPES = SparseRows, BCOO, BCSR
-
-
 def is_sparse(x: Any) -> bool:
     """Whether x is a sparse array, which has pytree leaves of its own but stands for one."""
-    return isinstance(x, SPARSE_TYPES)
+    # By module, since importing BCOO and BCSR takes longer than importing all of gradtx.
+    return isinstance(x, SparseRows) or type(x).__module__.startswith("jax.experimental.sparse.bc")
 
 
 class Entries(NamedTuple):
@@ -124,6 +122,8 @@ class Entries(NamedTuple):
         """Values for these places, as the same kind of sparse array."""
         if isinstance(sparse, SparseRows):
             return SparseRows(self.indices[:, 0], values, self.shape)
+        from jax.experimental.sparse import BCOO
+
         return BCOO((values, self.indices), shape=self.shape, indices_sorted=True)
 
     def _at(self, table: Array) -> Any:
@@ -184,7 +184,7 @@ def _listed(sparse: Any, shape: tuple[int, ...] | None) -> tuple[Array, Array, t
     if own not in (None, shape):
         raise ValueError(f"has shape {own}, but the parameter has shape {shape}.")
     if not isinstance(sparse, SparseRows):
-        sparse = sparse.to_bcoo() if isinstance(sparse, BCSR) else sparse
+        sparse = sparse.to_bcoo() if hasattr(sparse, "indptr") else sparse
         sparse = sparse.update_layout(n_batch=0) if sparse.n_batch else sparse
         return gathered(sparse.indices.astype(int)), gathered(_as_float(sparse.data)), shape
     rows, values = gathered(jnp.asarray(sparse.rows)), gathered(_as_float(sparse.values))

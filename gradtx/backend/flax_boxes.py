@@ -1,0 +1,40 @@
+"""Flax's boxes around params: linen's `Partitioned`, and NNX's variables."""
+
+from typing import Any
+
+import jax
+
+_NNX_ANNOTATIONS = "out_sharding", "optimizer_sharding", "sharding_names"
+
+
+def is_variable(x: Any) -> bool:
+    """Whether x is an NNX variable, which is changed in place."""
+    return type(x).__module__.startswith("flax.") and hasattr(x, "set_value")
+
+
+def _is_box(x: Any) -> bool:
+    return hasattr(x, "get_metadata") or (hasattr(x, "unbox") and hasattr(x, "names"))
+
+
+def with_fitting_annotations(slots: Any, params: Any) -> Any:
+    """A tree like the params, without the axis names that its own arrays' shapes do not fit."""
+
+    def fitted(box: Any, param: Any) -> Any:
+        if not _is_box(box) or not (wanted := jax.tree.leaves(param)):
+            return box
+        shape = next((x.shape for x in jax.tree.leaves(box)), ())
+        extra = len(shape) - wanted[0].ndim
+
+        def names(old: Any) -> tuple[Any, ...]:
+            fits = extra >= 0 and shape[extra:] == wanted[0].shape and isinstance(old, tuple)
+            return (None,) * extra + old if fits else (None,) * len(shape)
+
+        if shape == wanted[0].shape:
+            return box
+        if not hasattr(box, "get_metadata"):
+            return box.replace(names=names(box.names))
+        held = box.get_metadata()
+        box.set_metadata(**{k: names(held[k]) for k in _NNX_ANNOTATIONS if held.get(k)})
+        return box
+
+    return jax.tree.map(fitted, slots, params, is_leaf=lambda x: x is None or _is_box(x))

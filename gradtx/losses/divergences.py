@@ -1,0 +1,73 @@
+"""Kullback–Leibler divergences."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from gradtx.losses.inputs import Axis, beside, floats, masked, weighted
+
+
+def _pair(log_predictions: ArrayLike, targets: ArrayLike, name: str) -> tuple[Array, Array]:
+    x = floats(log_predictions, f"{name}: log_predictions")
+    return x, beside(x, floats(targets, f"{name}: the targets"), f"{name}: the targets")
+
+
+def _as_bools(where: ArrayLike | None) -> Array | None:
+    return None if where is None else jnp.asarray(where, bool)
+
+
+def kl_divergence(
+    log_predictions: ArrayLike, targets: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None
+) -> Array:
+    """The divergence of predictions q from targets p: Σᵢ pᵢ·(log pᵢ − log qᵢ).
+
+    Args:
+        targets: The probabilities p. One that is 0 adds nothing, and has a finite derivative.
+
+    Returns:
+        The divergence of each example, without the class axes.
+
+    Examples:
+        >>> round(float(gradtx.kl_divergence(jnp.log(jnp.array([0.5, 0.5])), jnp.eye(2)[0])), 3)
+        0.693
+    """
+    log_q, p = _pair(log_predictions, targets, "kl_divergence")
+    mask = _as_bools(where)
+    p = masked(p, mask)
+    return weighted(p, jnp.log(jnp.where(p == 0, 1, p)) - masked(log_q, mask)).sum(axis)
+
+
+def kl_divergence_with_log_targets(
+    log_predictions: ArrayLike,
+    log_targets: ArrayLike,
+    axis: Axis = -1,
+    where: ArrayLike | None = None,
+) -> Array:
+    """`kl_divergence` for targets that are logarithms too: Σᵢ pᵢ·(log pᵢ − log qᵢ).
+
+    Args:
+        log_targets: The logarithms of the probabilities p.
+
+    Returns:
+        The divergence of each example, without the class axes.
+    """
+    log_q, log_p = _pair(log_predictions, log_targets, "kl_divergence_with_log_targets")
+    log_p = masked(log_p, _as_bools(where), -jnp.inf)
+    return (jnp.exp(log_p) * jnp.where(log_p == -jnp.inf, 0, log_p - log_q)).sum(axis)
+
+
+def generalized_kl_divergence(
+    log_predictions: ArrayLike, targets: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None
+) -> Array:
+    """The divergence for values that need not add up to 1: Σᵢ pᵢ·log(pᵢ/qᵢ) − pᵢ + qᵢ.
+
+    Args:
+        targets: The values p, which are not negative.
+
+    Returns:
+        The divergence of each example, without the class axes.
+    """
+    log_q, p = _pair(log_predictions, targets, "generalized_kl_divergence")
+    mask = _as_bools(where)
+    surplus = jnp.exp(masked(log_q, mask, -jnp.inf)) - masked(p, mask)
+    return kl_divergence(log_q, p, axis, mask) + surplus.sum(axis)

@@ -1,0 +1,268 @@
+"""Losses for one class out of many."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from gradtx.losses.inputs import (
+    Axis,
+    as_mask,
+    chosen,
+    class_axes,
+    class_numbers,
+    distributions,
+    floats,
+    log_softmax,
+    masked,
+    shifted,
+    weighted,
+)
+from gradtx.projections import projection_simplex
+
+
+def softmax_cross_entropy(
+    logits: ArrayLike, labels: ArrayLike, axis: Axis = -1, where: ArrayLike | None = None
+) -> Array:
+    """The cross-entropy between a distribution and the softmax of some logits.
+
+        loss = −Σᵢ labelsᵢ·log softmax(logits)ᵢ
+
+    A class whose logit is −∞ and whose label is 0 adds nothing, to the loss or to its derivatives.
+
+    Returns:
+        The loss of each example, without the class axes.
+
+    Examples:
+        >>> logits, labels = jnp.array([0.0, 0.0, -jnp.inf]), jnp.array([1.0, 0.0, 0.0])
+        >>> round(float(gradtx.softmax_cross_entropy(logits, labels)), 3)
+        0.693
+    """
+    x = floats(logits, "softmax_cross_entropy: logits")
+    y, axes = distributions(x, labels, axis, "softmax_cross_entropy: labels"), class_axes(x, axis)
+    mask = as_mask(x, where, axes)
+    terms = weighted(masked(y, mask), log_softmax(x, axes, mask))
+    return -terms.sum(tuple(n - x.ndim for n in axes))
+
+
+def safe_softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """`softmax_cross_entropy` along the last axis. Here that is already safe for logits of −∞.
+
+    Returns:
+        The loss of each example.
+    """
+    return softmax_cross_entropy(logits, labels)
+
+
+def softmax_cross_entropy_with_integer_labels(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: int | tuple[int, ...] = -1,
+    where: ArrayLike | None = None,
+) -> Array:
+    """The negative log-probability of each example's class.
+
+        loss = logsumexp(logits) − logits[label]
+
+    If the classes are split between devices, each device works on its own share.
+
+    Args:
+        labels: Each example's class number, in the logits' shape without the class axes. A negative
+            one counts from the end, and one that is out of range gives NaN. With several class
+            axes, it numbers their combinations in row-major order.
+
+    Returns:
+        The loss of each example. It is 0 if `where` leaves an example no class.
+
+    Examples:
+        >>> logits, labels = jnp.array([[0.0, 0.0], [9.0, 0.0]]), jnp.array([1, 0])
+        >>> print(gradtx.softmax_cross_entropy_with_integer_labels(logits, labels).round(3))
+        [0.693 0.   ]
+    """
+    name = "softmax_cross_entropy_with_integer_labels"
+    x = floats(logits, f"{name}: logits")
+    axes = class_axes(x, axis)
+    is_label, invalid = chosen(x, class_numbers(x, labels, axes, f"{name}: labels"), axes)
+    mask = as_mask(x, where, axes)
+    below, normalizer = shifted(x, axes, mask)
+    loss = normalizer.squeeze(axes) - jnp.where(is_label, below, 0).sum(axes) + invalid
+    return loss if mask is None else jnp.where(jnp.broadcast_to(mask, x.shape).any(axes), loss, 0)
+
+
+def poly_loss_cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    epsilon: ArrayLike = 2.0,
+    axis: Axis = -1,
+    where: ArrayLike | None = None,
+) -> Array:
+    """Poly-1: cross-entropy with more or less weight on the first term of its Taylor series.
+
+        loss = cross-entropy + epsilon·Σᵢ labelsᵢ·(1 − softmax(logits)ᵢ)
+
+    Args:
+        epsilon: The extra weight. The authors use 2 for ImageNet.
+
+    Returns:
+        The loss of each example, without the class axes.
+
+    References:
+        Leng et al., 2022, https://arxiv.org/abs/2204.12511
+    """
+    x = floats(logits, "poly_loss_cross_entropy: logits")
+    y, axes = distributions(x, labels, axis, "poly_loss_cross_entropy: labels"), class_axes(x, axis)
+    mask = as_mask(x, where, axes)
+    y, log_p = masked(y, mask), log_softmax(x, axes, mask)
+    terms = epsilon * y * (1 - jnp.exp(log_p)) - weighted(y, log_p)
+    return terms.sum(tuple(n - x.ndim for n in axes))
+
+
+def _against_label(scores: ArrayLike, labels: ArrayLike, name: str) -> tuple[Array, Array]:
+    """The scores less that of each example's class, and the mask of that class."""
+    x = floats(jnp.asarray(scores) * 1.0, f"{name}: scores")
+    axes = (x.ndim - 1,)
+    is_label, invalid = chosen(x, class_numbers(x, labels, axes, f"{name}: labels"), axes)
+    return x - (jnp.where(is_label, x, 0).sum(-1) + invalid)[..., None], is_label
+
+
+def multiclass_hinge_loss(scores: ArrayLike, labels: ArrayLike) -> Array:
+    """The loss of a multiclass support vector machine.
+
+        loss = maxᵢ(scoresᵢ + [i ≠ label]) − scores[label]
+
+    Args:
+        labels: Each example's class number.
+
+    Returns:
+        The loss of each example.
+
+    References:
+        Crammer and Singer, 2001, https://jmlr.org/papers/v2/crammer01a.html
+    """
+    lead, is_label = _against_label(scores, labels, "multiclass_hinge_loss")
+    return jnp.where(is_label, lead, lead + 1).max(-1)
+
+
+def multiclass_perceptron_loss(scores: ArrayLike, labels: ArrayLike) -> Array:
+    """The loss that the multiclass perceptron minimizes: max(scores) − scores[label].
+
+    Args:
+        labels: Each example's class number.
+
+    Returns:
+        The loss of each example.
+    """
+    return _against_label(scores, labels, "multiclass_perceptron_loss")[0].max(-1)
+
+
+def multiclass_sparsemax_loss(scores: ArrayLike, labels: ArrayLike) -> Array:
+    """The counterpart of cross-entropy for sparsemax, which gives weak classes no probability.
+
+        loss = ⟨p, scores⟩ − scores[label] + (1 − ‖p‖²)/2
+
+    p is the projection of the scores onto the probability simplex.
+
+    Args:
+        labels: Each example's class number.
+
+    Returns:
+        The loss of each example.
+
+    References:
+        Martins and Astudillo, 2016, https://arxiv.org/abs/1602.02068
+    """
+    lead, _ = _against_label(scores, labels, "multiclass_sparsemax_loss")
+    # A score that is 1 below the best has no probability, so nothing lower matters.
+    near = jnp.maximum(lead - jax.lax.stop_gradient(lead).max(-1, keepdims=True), -2)
+    p = jnp.vectorize(projection_simplex, signature="(n)->(n)")(near)
+    return (weighted(p, lead) - p * p / 2).sum(-1) + 0.5
+
+
+def make_fenchel_young_loss(max_fun: Callable[..., Any]) -> Callable[..., Array]:
+    """Makes the loss max_fun(scores) − ⟨targets, scores⟩ from a smoothed maximum.
+
+    Args:
+        max_fun: A function from one example's scores to a number. `jax.nn.logsumexp` gives the
+            softmax cross-entropy.
+
+    Returns:
+        A function `(scores, targets, *args, **kwargs)` that gives each example's loss. It passes
+        the further arguments on to `max_fun`.
+
+    References:
+        Blondel et al., 2020, https://arxiv.org/abs/1901.02324
+    """
+
+    def fenchel_young_loss(
+        scores: ArrayLike, targets: ArrayLike, *args: Any, **kwargs: Any
+    ) -> Array:
+        x = floats(scores, "fenchel_young_loss: scores")
+        y = distributions(x, targets, -1, "fenchel_young_loss: targets")
+        top = jnp.vectorize(lambda row: max_fun(row, *args, **kwargs), signature="(n)->()")(x)
+        return top - weighted(y, x).sum(-1)
+
+    return fenchel_young_loss
+
+
+def smooth_labels(
+    labels: ArrayLike, alpha: ArrayLike, *, axis: Axis = -1, where: ArrayLike | None = None
+) -> Array:
+    """Mixes labels with the uniform distribution: (1 − alpha)·labels + alpha/classes.
+
+    Args:
+        alpha: The share of the uniform distribution.
+        where: Which classes exist. The others get no share.
+
+    Returns:
+        The smoothed labels.
+
+    Examples:
+        >>> print(gradtx.smooth_labels(jnp.array([1.0, 0.0]), 0.5))
+        [0.75 0.25]
+
+    References:
+        Szegedy et al., 2016, https://arxiv.org/abs/1512.00567
+    """
+    y = floats(labels, "smooth_labels: labels")
+    axes = class_axes(y, axis)
+    if (mask := as_mask(y, where, axes)) is None:
+        return (1 - alpha) * y + alpha / jnp.size(y, axes)
+    classes = jnp.broadcast_to(mask, y.shape).sum(axes, y.dtype, keepdims=True)
+    return (1 - alpha) * y + masked(jnp.divide(alpha, jnp.maximum(classes, 1)), mask)
+
+
+def ranking_softmax_loss(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduce_fn: Callable[..., Any] | None = jnp.mean,
+) -> Array:
+    """The softmax loss for ranking a list: −Σᵢ weightsᵢ·labelsᵢ·log softmax(logits)ᵢ.
+
+    Args:
+        logits: Each item's score, with a list along the last axis.
+        labels: Each item's relevance.
+        where: Which items exist. A list with none is left out of the reduction.
+        weights: Each item's weight.
+        reduce_fn: A function `(losses, where=...)` to reduce the lists' losses, or `None`.
+
+    Returns:
+        The reduced loss, which is 0 if no list has an item, or else the loss of each list.
+
+    References:
+        Bruch et al., 2019, https://doi.org/10.1145/3341981.3344221
+    """
+    x = floats(logits, "ranking_softmax_loss: logits")
+    y = distributions(x, labels, -1, "ranking_softmax_loss: labels")
+    mask = None if where is None else jnp.broadcast_to(jnp.asarray(where, bool), x.shape)
+    losses = softmax_cross_entropy(x, y if weights is None else y * weights, where=mask)
+    if reduce_fn is None:
+        return losses
+    # With no list at all, reduce the zeros and not nothing, whose mean is NaN.
+    return reduce_fn(losses, where=None if mask is None else mask.any(-1) | ~mask.any())
