@@ -150,7 +150,7 @@ def microbatch(
             )
         return combined.finalize(carry)
 
-    return run
+    return jax.named_call(run, name=f"microbatch_size_{microbatch_size}")
 
 
 def micro_vmap(
@@ -195,7 +195,7 @@ def micro_vmap(
             num_real_microbatches=num_real_microbatches,
         )(bound.kwargs, *bound.args)
 
-    return run
+    return jax.named_call(run, name=f"micro_vmap_size_{microbatch_size}")
 
 
 def micro_grad(
@@ -248,7 +248,7 @@ def micro_grad(
             num_real_microbatches=num_real_microbatches,
         )(*bound.args, **bound.kwargs)
 
-    return run
+    return jax.named_call(run, name=f"micro_grad_size_{microbatch_size}")
 
 
 def _as_tuple(x: Any) -> tuple[Any, ...]:

@@ -7,9 +7,7 @@ it is called. A test of one of optax's private helpers still runs that helper.
 """
 
 import collections
-import importlib
 import os
-import pkgutil
 import sys
 from pathlib import Path
 
@@ -52,8 +50,7 @@ def replacements():
 
 def pytest_configure():
     jax.config.update("jax_disable_most_optimizations", True)
-    names = [m.name for m in pkgutil.walk_packages(optax.__path__, "optax.")]
-    modules = [optax, *(importlib.import_module(n) for n in names if not n.endswith("_test"))]
+    modules = [module for name, module in sys.modules.items() if name.split(".")[0] == "optax"]
     ours = replacements()
     for module in modules:
         vars(module).update({k: ours[id(x)] for k, x in vars(module).items() if id(x) in ours})

@@ -13,6 +13,11 @@ import gradtx
 
 ROOT = Path(__file__).parent.parent
 SHAPES = {"b": (3,), "w": (2, 3)}
+SCHEDULES = {
+    name
+    for name in gradtx.schedules.__all__
+    if name.endswith(("_schedule", "_decay", "_schedules"))
+}
 # Compiler options that undo conftest.py's choice of code generator, for tests of compiled programs.
 AS_SHIPPED = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
 

@@ -45,7 +45,8 @@ def test_a_docstrings_example_prints_what_it_shows(docstring):
 
 def test_the_docs_name_everything_that_is_public():
     text = " ".join(page.read_text("utf-8") for page in PAGES)
-    names = [*gradtx.__all__, *gradtx.meta.__all__]
+    classes = vars(gradtx.optax_classes)  # These are optax's, and one row covers them all.
+    names = [name for name in (*gradtx.__all__, *gradtx.meta.__all__) if name not in classes]
     assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
 
 

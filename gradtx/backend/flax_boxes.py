@@ -34,7 +34,8 @@ def with_fitting_annotations(slots: Any, params: Any) -> Any:
         if not hasattr(box, "get_metadata"):
             return box.replace(names=names(box.names))
         held = box.get_metadata()
-        box.set_metadata(**{k: names(held[k]) for k in _NNX_ANNOTATIONS if held.get(k)})
+        for key in filter(held.get, _NNX_ANNOTATIONS):
+            box.set_metadata(key, names(held[key]))
         return box
 
     return jax.tree.map(fitted, slots, params, is_leaf=lambda x: x is None or _is_box(x))

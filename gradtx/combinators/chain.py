@@ -1,7 +1,7 @@
 """Transformations in sequence."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from gradtx.core.context import Context
 from gradtx.core.module.base import data, required, static
@@ -9,6 +9,7 @@ from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
 from gradtx.core.transformation import GradientTransformation, as_transformation
 from gradtx.core.trees.layout import Leaves
+from gradtx.typing import TransformationLike
 
 
 def as_transformations(links: Iterable[Any]) -> tuple[GradientTransformation, ...]:
@@ -70,7 +71,7 @@ class Chain(GradientTransformation):
         return f"{self.name}({', '.join(map(repr, shown))})"
 
 
-def chain(*args: Any) -> GradientTransformation:
+def chain(*args: TransformationLike) -> GradientTransformation:
     """Applies transformations one after another.
 
     The state is keyed by the links' names, and a link without state has no entry. So a checkpoint
@@ -85,10 +86,10 @@ def chain(*args: Any) -> GradientTransformation:
         >>> list(tx.init({"w": jnp.ones(3)}).links)
         ['scale_by_adam']
     """
-    return Chain(args)
+    return Chain(cast(Any, args))
 
 
-def named_chain(*args: tuple[str, Any]) -> GradientTransformation:
+def named_chain(*args: tuple[str, TransformationLike]) -> GradientTransformation:
     """A `chain` whose links have names. `state[name]` holds that link's state.
 
     Args:
@@ -99,4 +100,4 @@ def named_chain(*args: tuple[str, Any]) -> GradientTransformation:
     names = tuple(name for name, _ in args)
     if len(set(names)) != len(names):
         raise ValueError(f"named_chain: the names must differ, got {list(names)}.")
-    return Chain(tuple(link for _, link in args), "named_chain", names)
+    return Chain(cast(Any, tuple(link for _, link in args)), "named_chain", names)

@@ -98,18 +98,22 @@ def set_hyperparameter(tx: T, name: str, value: ScalarOrSchedule) -> T:
         >>> tx == gradtx.adam(0.01)
         True
     """
-    places, fields = _find(tx, name, "set_hyperparameter"), {}
-    for place in places:
-        if isinstance(place.plan.tx, InjectHyperparams):
-            raise ValueError(
-                f"set_hyperparameter: inject_hyperparams keeps {name} in the state, so write "
-                f"state.hyperparams[{place.field!r}] = value."
-            )
+    for n in range(len(_find(tx, name, "set_hyperparameter"))):
         try:
-            fields[place.plan] = place.plan.tx._checked_with(**{place.field: value}).__getstate__()
+            tx = _replaced(_find(tx, name, "set_hyperparameter")[n], value)
         except FieldError as error:
             raise FieldError(tx.name, name, error.problem) from None
-    return places[0].plan.ancestors()[0].rebuild(lambda plan: fields.get(plan, {}))
+    return tx
+
+
+def _replaced(place: _Place, value: Any) -> Any:
+    if isinstance(place.plan.tx, InjectHyperparams):
+        raise ValueError(
+            f"set_hyperparameter: inject_hyperparams keeps {place.field} in the state, so write "
+            f"state.hyperparams[{place.field!r}] = value."
+        )
+    fields = place.plan.tx._checked_with(**{place.field: value}).__getstate__()
+    return place.plan.ancestors()[0].rebuild(lambda plan: fields if plan is place.plan else {})
 
 
 def _check_optimizer(tx: Any, caller: str) -> None:
@@ -198,7 +202,7 @@ def _find(tx: Transformation, name: str, caller: str) -> list[_Place]:
     places = _places(tx)
     found = _matching(name, places)
     if len(found) != 1 and not _is_one_argument(found):
-        problem = "names several hyperparameters" if found else "is no hyperparameter here"
+        problem = "names several hyperparameters" if found else "is not a hyperparameter here"
         choices = [_short_name(place, places) for place in found or places]
         raise ValueError(f"{tx.name}: {name!r} {problem}. Choose from {choices}.")
     return found

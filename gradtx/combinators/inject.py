@@ -19,6 +19,7 @@ from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node, Transformation
 from gradtx.core.transformation import GradientTransformation, Wrapper, as_transformation
 from gradtx.core.trees.layout import Leaves
+from gradtx.core.trees.leaves import Constant, show_constants
 from gradtx.numerics import cast, increment, widest_real_dtype
 from gradtx.optax_classes import ScaleByScheduleState
 from gradtx.pytrees import flatten
@@ -82,7 +83,8 @@ def inject_hyperparams(
             for k, x in values.items()
             if callable(x) or _is_number(x)
         }
-        leaves, treedef = flatten({k: x for k, x in arguments.items() if k not in values})
+        others = {k: x for k, x in arguments.items() if k not in values}
+        leaves, treedef = flatten(others, lambda x: not any(map(_is_array, jax.tree.leaves(x))))
         with jax.ensure_compile_time_eval():
             # Ours check a schedule's whole range. Others may compute with the value.
             first = values if is_ours else value_at(values, jnp.zeros((), jnp.int32))
@@ -92,7 +94,8 @@ def inject_hyperparams(
             values,
             [x if _is_array(x) else None for x in leaves],
             inner_factory,
-            (treedef, tuple(None if _is_array(x) else x for x in leaves)),
+            (treedef, tuple(Constant(None if _is_array(x) else x) for x in leaves)),
+            tuple(filter(callable, jax.tree.leaves(others))),
             tuple(stateful.items()),
             hyperparam_dtype,
         )
@@ -101,14 +104,16 @@ def inject_hyperparams(
 
 
 class InjectHyperparams(Wrapper):
-    """`inner` is the optimizer at the first values. It is planned, and its twin is run."""
+    """`inner` is the optimizer at the first values. The plan is made from that."""
 
     hyperparams: dict[str, Any] = required(data())
     """The first values and the schedules, with `None` for a stateful schedule."""
     fixed_arrays: list[Any] = required(data())
     factory: Callable[..., Any] = required(static())
     fixed: tuple[Any, tuple[Any, ...]] = required(static())
-    """The structure of the other arguments, and those of their leaves that are not arrays."""
+    """The structure of the other arguments, and the parts of them that hold no array."""
+    functions: tuple[Any, ...] = required(static())
+    """Those among them, listed so that the driver keeps them out of its caches."""
     schedules: tuple[tuple[str, Any], ...] = required(static())
     dtype: DTypeLike | None = static(None, convert=as_dtype)
 
@@ -156,7 +161,7 @@ class InjectHyperparams(Wrapper):
     def children_at(self, state: Any) -> list[Transformation]:
         treedef, constants = self.fixed
         pairs = zip(self.fixed_arrays, constants, strict=True)
-        others = treedef.unflatten(constant if x is None else x for x, constant in pairs)
+        others = treedef.unflatten(c.value if x is None else x for x, c in pairs)
         try:
             inner = _call(self.factory, others | state["hyperparams"])
         except (TypeError, ValueError) as error:
@@ -167,7 +172,7 @@ class InjectHyperparams(Wrapper):
                 f"inject_hyperparams: the factory built {planned} at first, and {now} now. "
                 + _NEEDS_A_CONSTANT.format(names=list(self.hyperparams))
             )
-        return [inner.prepared(fixed=True)]
+        return [show_constants(inner.prepared(fixed=True))]
 
     def __repr__(self) -> str:
         return f"inject_hyperparams({self.inner!r})"

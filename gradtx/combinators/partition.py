@@ -142,7 +142,7 @@ class masked(_Router):
                 doubt = f" {ask_for_returns(undeclared[0].tx)}" if undeclared else ""
                 raise plan.error(
                     f"{plan.layout.describe(i)} is outside the mask, so its raw gradient would "
-                    "become its update and climb the loss. To hold it still, use "
+                    "become its update and raise the loss. To hold it still, use "
                     f"chain(freeze(mask), tx); to give it another optimizer, use partition.{doubt}"
                 )
 

@@ -149,6 +149,6 @@ class Context:
         value = map_settings(as_decay, value) if is_decay else value
         if getattr(value.rate if isinstance(value, Decay) else value, "shape", None) != ():
             raise self.plan.error(
-                f"{what} holds for the whole tree, so it must be a single number."
+                f"{what} applies to all leaves together, so it must be a single number."
             )
         return value.at_step(increment(self.count)) if is_decay else value

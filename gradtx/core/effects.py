@@ -72,7 +72,7 @@ def check_is_direction(tx: T) -> T:
     if effect.kind == "step":
         raise ValueError(
             f"must be a direction such as scale_by_adam(), but {tx.name} has a learning rate of "
-            "its own, so its steps would be turned uphill."
+            "its own, so the sign of its steps would be flipped twice."
         )
     if effect.undeclared is not None:
         raise ValueError(f"must be a direction, and {ask_for_returns(effect.undeclared)}")

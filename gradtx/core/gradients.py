@@ -98,7 +98,9 @@ def _may_be_aggregated(root: Plan, grads: Leaves) -> bool:
     If it does not, the shapes of the state or of the updates lead to an error.
     """
     params = root.layout.floats
-    has_axis = [i in params and len(getattr(g, "shape", ())) == params[i].ndim + 1 for i, g in grads.items()]
+    has_axis = [
+        i in params and len(getattr(g, "shape", ())) == params[i].ndim + 1 for i, g in grads.items()
+    ]
     return any(link.stateful is None for link in root.tx.walk()) and set(has_axis) == {True}
 
 

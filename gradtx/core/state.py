@@ -97,6 +97,7 @@ class State(_Fields):
 
 
 _WRAPPERS = {
+    "base_optimizer_state": ["mechanize", "scale_by_galore", "schedule_free"],
     "inner_opt_state": ["MultiSteps"],
     "inner_state": ["apply_if_finite", "counted", "inject_hyperparams"],
 }

@@ -117,7 +117,7 @@ class GradientTransformation(Transformation, metaclass=_NamesTheAdapter):
     def update(
         self, updates: Updates, state: OptState, params: Params | None = None, **extra: Any
     ) -> tuple[Updates, OptState]:
-        """Turns gradients into updates, and returns them with the next state.
+        """Turns gradients into updates.
 
         Args:
             updates: The gradients.
@@ -125,6 +125,9 @@ class GradientTransformation(Transformation, metaclass=_NamesTheAdapter):
                 state and no step count, such as clipping, takes any value here and returns it.
             params: The params. Weight decay needs them, and so does any step on 16-bit params.
             **extra: Keyword arguments for the links that take them, such as the loss as `value`.
+
+        Returns:
+            The updates, to add to the params with `apply_updates`, and the next state.
         """
         if not (is_state(state) or is_state(params)) and self._is_stateless:
             return self._without_state(updates, state, params, extra), state
@@ -254,7 +257,7 @@ class Foreign(GradientTransformation):
         layout = Layout(show_constants(state))
         if ctx.bits and any(jnp.size(x) >= SMALLEST_LEAF for x in jax.tree.leaves(layout.tree)):
             raise ctx.plan.error(
-                f"{self.name} is no gradtx rule, so its state cannot be quantized."
+                f"{self.name} is not a gradtx rule, so its state cannot be quantized."
             )
 
         def beside_its_param(path: Path, x: Any) -> Any:

@@ -8,7 +8,7 @@ from gradtx.core.module.hyper import Schedule
 from gradtx.core.transformation import GradientTransformation
 
 _RATES = "lr", "base_lr", "max_lr"
-_NO_OPTIMIZER = "Give it the rate, and pass the schedule to the optimizer as lr."
+_NO_OPTIMIZER = "Give it the learning rate, and pass the schedule to the optimizer as lr."
 _MOMENTUM = "Give it to schedule.momentum(), and pass that to the optimizer."
 _OWN_SHAPE = "For another shape, pass any function of the count as lr."
 _INSTEAD = {

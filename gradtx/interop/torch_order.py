@@ -164,5 +164,5 @@ def _rearranged(x: np.ndarray, change: Any) -> np.ndarray:
     if isinstance(change, tuple):
         return x.transpose(change)
     if change not in (True, False):
-        raise ValueError(f"{change!r} is no bool, tuple of axes or function.")
+        raise ValueError(f"{change!r} is not a bool, a tuple of axes or a function.")
     return np.moveaxis(x, (0, 1), (-1, -2)) if change and x.ndim > 1 else x

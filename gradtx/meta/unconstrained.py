@@ -11,7 +11,7 @@ from jax import Array
 from gradtx.combinators.hyperparameters import get_hyperparameter, hyperparameters
 from gradtx.core.module.base import Module, data, required, stable_method, static
 from gradtx.core.module.fields import Range
-from gradtx.core.module.hyper import PerLayer, Schedule, is_setting
+from gradtx.core.module.hyper import with_arrays, Schedule, is_setting
 from gradtx.core.state import State
 from gradtx.core.transformation import GradientTransformation
 from gradtx.core.trees.leaves import Constant
@@ -117,7 +117,7 @@ def learnable(tx: GradientTransformation, *names: str) -> Learnable:
         raise TypeError(f"learnable: only gradtx's optimizers show their numbers, got {tx!r}.")
     if not names:
         raise ValueError(f"learnable: name what to learn, from {list(hyperparameters(tx))}.")
-    leaves, treedef = flatten(tx)
+    leaves, treedef = flatten(with_arrays(tx))
     # Each leaf is replaced by a number that tells its position, wherever it turns up.
     tagged = treedef.unflatten(map(_Tag, range(len(leaves))))
     ranges = _ranges(tagged, Range())
@@ -165,8 +165,8 @@ def _ranges(tree: PyTree, allowed: Range) -> dict[int, Range]:
     """The range of each leaf of a tagged tree that stands where `allowed` holds."""
     ranges: dict[int, Range] = {}
     for node in jax.tree.leaves(tree, lambda x: isinstance(x, Module)):
-        if not isinstance(node, Module) or isinstance(node, PerLayer):
-            ranges |= dict.fromkeys(jax.tree.leaves(node), allowed)
+        if not isinstance(node, Module):
+            ranges[node] = allowed
             continue
         for field in node._declared.values():
             if not field.metadata["static"]:

@@ -189,7 +189,7 @@ def _listed(sparse: Any, shape: tuple[int, ...] | None) -> tuple[Array, Array, t
         return gathered(sparse.indices.astype(int)), gathered(_as_float(sparse.data)), shape
     rows, values = gathered(jnp.asarray(sparse.rows)), gathered(_as_float(sparse.values))
     if rows.size and not jnp.issubdtype(rows.dtype, jnp.integer):
-        raise ValueError(f"has rows of type {rows.dtype}, which are no integers.")
+        raise ValueError(f"has rows of type {rows.dtype}, but they must be integers.")
     if not shape or values.shape != rows.shape + shape[1:]:
         raise ValueError(
             f"has values of shape {values.shape}, which do not fit rows of shape {rows.shape} "

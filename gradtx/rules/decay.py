@@ -54,8 +54,8 @@ class add_decayed_weights(Rule):
             return grads
         if ctx.params is None:
             raise ctx.plan.error(
-                f"{self.name} needs the params. Call update(grads, state, params). Only a decay "
-                "that is the Python number 0 does without, and an argument of jit is not one."
+                f"{self.name} needs the params. Call update(grads, state, params). It needs "
+                "them even for a decay of 0, if that is traced or injected."
             )
         return grads | super().compute_updates(decayed, node, ctx)
 

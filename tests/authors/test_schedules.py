@@ -7,7 +7,7 @@ import pytest
 import gradtx
 from tests.authors.problem import STEPS
 from tests.authors.runs import RECORDED
-from tests.support import assert_close
+from tests.support import SCHEDULES, assert_close
 
 T = np.arange(STEPS)
 
@@ -110,7 +110,7 @@ CASES = {
 
 
 def test_every_schedule_has_an_oracle():
-    assert {name.split()[0] for name in CASES} == set(gradtx.schedules.__all__) - {"Schedule"}
+    assert {name.split()[0] for name in CASES} == SCHEDULES
 
 
 @pytest.mark.usefixtures("x64")

@@ -12,6 +12,8 @@ FALLING = gradtx.linear_schedule(8.0, 0.0, 8)
 
 @every_transformation
 def test_every_hyperparameter_can_be_read_and_set_under_its_listed_name(tx):
+    if has_link(tx, "inject_hyperparams"):
+        pytest.skip("it keeps them in the state; see test_inject.py")
     listed = gradtx.hyperparameters(tx)
     assert len(jax.tree.leaves(listed)) == len(jax.tree.leaves(tx)) - 3 * has_link(
         tx, "scale_by_muon"
@@ -45,7 +47,7 @@ def test_a_name_that_several_links_have_needs_its_owner():
         ValueError, match=r"names several .* \['b/learning_rate', 'w/learning_rate'\]"
     ):
         gradtx.get_hyperparameter(tx, "learning_rate")
-    with pytest.raises(ValueError, match="'lr' is no hyperparameter here"):
+    with pytest.raises(ValueError, match="'lr' is not a hyperparameter here"):
         gradtx.set_hyperparameter(tx, "lr", 0.1)
     params, _ = train(gradtx.set_hyperparameter(tx, "b/learning_rate", 0), draw(0), draws(1))
     assert_close(params["b"], draw(0)["b"])
@@ -79,8 +81,29 @@ def test_a_wrong_argument_is_named_with_what_to_pass():
         (lambda: get(tx, "learning_rate", run.params), "got a dict. Pass what tx.init"),
         (lambda: get(run, "learning_rate"), "tx must be .* got a TrainState. Pass its .tx"),
         (lambda: get(tx, run.opt_state, "learning_rate"), "second argument must be a name"),
-        (lambda: gradtx.set_hyperparameter(run.opt_state, "learning_rate", 1), "not in the state"),
+        (
+            lambda: gradtx.set_hyperparameter(run.opt_state, "learning_rate", 1),
+            "optimizer that holds",
+        ),
         (lambda: gradtx.hyperparameters(optax.sgd(0.1)), "other libraries' optimizers"),
     ]:
         with pytest.raises(TypeError, match=complaint):
             call()
+
+
+@pytest.mark.parametrize("make", [gradtx.muon, gradtx.schedule_free_adamw])
+def test_a_learning_rate_that_two_links_hold_is_one_hyperparameter(make):
+    tx = make(0.25)
+    assert gradtx.get_hyperparameter(tx, "learning_rate") == 0.25
+    assert jax.jit(lambda tx: gradtx.get_hyperparameter(tx, "learning_rate"))(tx) == 0.25
+    assert gradtx.set_hyperparameter(tx, "learning_rate", 0.5) == make(0.5)
+
+
+def test_muons_own_rate_for_adam_has_its_own_name():
+    tx = gradtx.muon(0.25, adam_learning_rate=0.125)
+    expected = gradtx.muon(0.5, adam_learning_rate=0.125)
+    assert gradtx.set_hyperparameter(tx, "learning_rate", 0.5) == expected
+    assert gradtx.get_hyperparameter(tx, "others/learning_rate") == 0.125
+    apart = gradtx.set_hyperparameter(gradtx.muon(0.25), "others/learning_rate", 0.5)
+    with pytest.raises(ValueError, match=r"different values.*their sum"):
+        gradtx.get_hyperparameter(apart, "learning_rate")

@@ -134,7 +134,7 @@ def test_flax_nnx_holds_it():
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="bits must be 8 or 16"):
         gradtx.quantize_state(ADAM, 4)
-    with pytest.raises(ValueError, match="is no gradtx rule"):
+    with pytest.raises(ValueError, match="is not a gradtx rule"):
         gradtx.quantize_state(optax.adam(0.1)).init(jnp.zeros(4096))
 
 

@@ -144,7 +144,9 @@ def test_a_bad_value_is_refused_by_name(factory, required, name):
     bad_values = [float("nan"), "0.1", np.array([0.5, np.nan]), {"w": jnp.nan}]
     if name == "print_win_rate_every_n_steps":
         required = required | {"verbose": True}
-    signed = name.startswith("step_size") or name.endswith(("offset", "scale_factor", "f_min"))
+    signed = name.startswith("step_size") or name.endswith(
+        ("offset", "scale_factor", "f_min", "lower_bound")
+    )
     if not signed and factory is not gradtx.add_decayed_weights:
         bad_values += [-0.5, jnp.array(-0.5), gradtx.constant_schedule(-0.5)]
     if name in ("b1", "b2", "b3", "rho") or (name == "alpha" and "rmsprop" in factory.__name__):

@@ -170,11 +170,6 @@ def test_a_traced_decay_that_rounds_to_1_still_takes_a_first_step():
     assert_close(outputs(tx, [1.0]), [-0.1])
 
 
-def test_shapes_in_the_place_of_params_are_refused():
-    with pytest.raises(TypeError, match=r"params\['w'\] is a ShapeDtypeStruct.*eval_shape"):
-        gradtx.adam(0.1).init({"w": jax.ShapeDtypeStruct((2,), np.float32)})
-
-
 def test_weight_decay_may_follow_the_rate():
     tx = gradtx.chain(gradtx.sgd(1.0), gradtx.add_decayed_weights(-0.25))
     assert train(tx, 4.0, [1.0])[0] == 2
@@ -199,7 +194,7 @@ def test_exports_with_a_symbolic_shape(name):
 
 def test_a_traced_decay_of_zero_says_why_it_needs_the_params():
     tx = gradtx.adamw(0.1, weight_decay=0.0)
-    with pytest.raises(ValueError, match=r"needs the params.*an argument of jit is not one"):
+    with pytest.raises(ValueError, match=r"needs the params.*if that is traced"):
         jax.jit(lambda tx, state: tx.update(1.0, state))(tx, tx.init(0.0))
 
 

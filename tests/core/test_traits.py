@@ -85,7 +85,7 @@ REFUSING = {
 @pytest.mark.parametrize("form", UNDECLARED)
 def test_an_undeclared_link_is_asked_what_it_returns(form, use):
     with pytest.raises(ValueError, match=r"does not declare whether it returns a step.*returns ?="):
-        REFUSING.get(use, lambda tx: tx.init(ONE))(UNDECLARED[form])
+        REFUSING.get(use, lambda tx: gradtx.chain(tx).init(ONE))(UNDECLARED[form])
 
 
 @pytest.mark.parametrize("form", UNDECLARED)

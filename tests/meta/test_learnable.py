@@ -69,7 +69,7 @@ def test_the_gradient_is_by_the_logarithm():
     ("tx", "names", "complaint"),
     [
         (gradtx.adam(0.1), [], "name what to learn"),
-        (gradtx.adam(0.1), ["lr"], "'lr' is no hyperparameter here"),
+        (gradtx.adam(0.1), ["lr"], "'lr' is not a hyperparameter here"),
         (gradtx.adam(0.1), ["eps_root"], "edge of its range"),
         (gradtx.adam(lambda n: 0.1), ["learning_rate"], "plain function hides"),
         (gradtx.sgd(SCHEDULE), ["learning_rate.peak"], "no field 'peak'.*peak_value"),

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gradtx
-from tests.support import assert_close, central_differences
+from tests.support import SCHEDULES, assert_close, central_differences
 
 CYCLE = {"init_value": 0.1, "peak_value": 0.9, "warmup_steps": 2.25, "decay_steps": 7.5}
 CASES = [
@@ -51,8 +51,8 @@ every_schedule = pytest.mark.parametrize("index", range(len(CASES) + 1))
 
 
 def test_every_schedule_has_a_case():
-    others = {"Schedule", "join_schedules", *(schedule.name for schedule, _ in OURS_ALONE)}
-    assert {name for name, _ in CASES + ONE_CYCLE} == set(gradtx.schedules.__all__) - others
+    others = {"join_schedules", *(schedule.name for schedule, _ in OURS_ALONE)}
+    assert {name for name, _ in CASES + ONE_CYCLE} == SCHEDULES - others
 
 
 @pytest.mark.usefixtures("x64")

@@ -1,61 +1,49 @@
-"""Each of optax's public names is here with its signature and numbers, or in the migration page."""
+"""Each of optax's public names is here, in the same namespace and with the same signature."""
 
-import fnmatch
+import enum
+import importlib
 import inspect
-import operator
-import re
 
 import jax
 import numpy as np
 import optax
-import optax.contrib
 import pytest
 
 import gradtx
-from tests.support import ROOT, assert_close, draw
+from tests.support import assert_close, draw
 
-NAMESPACES = {
-    "": (optax, gradtx),
-    "contrib.": (optax.contrib, gradtx),
-    "schedules.": (optax.schedules, gradtx.schedules),
-    "transforms.": (optax.transforms, gradtx),
-    "projections.": (optax.projections, gradtx.projections),
-    "tree.": (optax.tree, gradtx.tree),
-}
+NAMESPACES = (
+    *("", ".contrib", ".losses", ".microbatching", ".projections", ".schedules"),
+    *(".second_order", ".transforms", ".tree", ".tree_utils"),
+)
+LEFT_OUT = {"assignment", "experimental", "multi_normal", "perturbations"}
 PAIRS = {
-    prefix + name: (getattr(theirs, name), getattr(ours, name) if name in ours.__all__ else None)
-    for prefix, (theirs, ours) in NAMESPACES.items()
-    for name in dir(theirs)
-    if not name.startswith("_")
+    f"{space}.{name}"[1:]: (item, getattr(importlib.import_module(f"gradtx{space}"), name, None))
+    for space in NAMESPACES
+    for name, item in vars(importlib.import_module(f"optax{space}")).items()
+    if not name.startswith("_") and name not in ("functools", "typing")
 }
 
 
-def test_a_name_that_is_absent_has_a_row_in_the_migration_page():
-    page = (ROOT / "docs" / "from-optax.md").read_text("utf-8")
-    table = page[page.index("## Names that gradtx does not have") :]
-    rows = re.findall(r"^\| (`.*?) \| (.+) \|$", table, re.MULTILINE)
-    listed = [name for names, _ in rows for name in re.findall(r"`(.+?)`", names)]
-    absent = {name.split(".")[-1] for name, (_, ours) in PAIRS.items() if ours is None}
-    assert sorted(n for n in absent if not any(fnmatch.fnmatchcase(n, p) for p in listed)) == []
-    assert [pattern for pattern in listed if not fnmatch.filter(absent, pattern)] == []
+def test_only_what_is_neither_an_optimizer_nor_a_loss_is_absent():
+    assert {name for name, (_, ours) in PAIRS.items() if ours is None} == LEFT_OUT
+    for name in LEFT_OUT:
+        with pytest.raises(AttributeError, match="optax's works beside gradtx"):
+            getattr(gradtx, name)
 
 
-def advice(module, name):
-    with pytest.raises(AttributeError, match=f"'{module.__name__}' has no attribute") as caught:
-        getattr(module, name)
-    return str(caught.value).partition(f"{name!r}")[2]
+def test_a_name_in_several_namespaces_is_one_object():
+    ours_for = {}
+    for name, (theirs, ours) in PAIRS.items():
+        if inspect.isfunction(theirs) or inspect.isclass(theirs):
+            assert ours_for.setdefault(theirs, ours) is ours, name
 
 
-def test_a_name_that_is_absent_says_what_stands_in_for_it():
-    absent = {name.split(".")[-1] for name, (_, ours) in PAIRS.items() if ours is None}
-    given = {name: advice(gradtx, name) for name in absent}
-    assert [name for name, text in given.items() if not text] == []
-    for path in re.findall(r"gradtx\.(\w+(?:\.\w+)*)", " ".join(given.values())):
-        assert operator.attrgetter(path)(gradtx)
-    assert "set_hyperparameter" in advice(gradtx.schedules, "inject_hyperparams")
-    assert "gradtx.tree.bias_correction" in given["bias_correction"]
-    assert "jnp.broadcast_to" in advice(gradtx.tree, "batch_shape")
-    assert advice(gradtx, "adamm") == ""
+def test_a_state_class_has_the_fields_of_optaxs():
+    classes = {k: pair for k, pair in PAIRS.items() if k.endswith(("State", "Info", "Every"))}
+    del classes["OptState"]
+    assert len(classes) > 70
+    assert [k for k, (theirs, ours) in classes.items() if theirs._fields != ours._fields] == []
 
 
 # optax stores these in float32 whatever the leaf, and so loses float64 and complex ones.
@@ -64,7 +52,7 @@ WIDER["scale_by_distance_over_gradients"] = "param_dtype"
 SHARED = [
     name
     for name, (theirs, ours) in PAIRS.items()
-    if callable(ours) and not name.startswith(("tree.", "transforms."))
+    if callable(ours) and not name.startswith(("tree_utils.", "transforms."))
     if name.split(".")[-1][0].islower() or name == "MultiSteps"
 ]
 
@@ -74,6 +62,8 @@ def test_signatures(name):
     def arguments(function):
         def shown(p):
             is_object = callable(p.default) or hasattr(p.default, "update")
+            if isinstance(p.default, enum.Enum):
+                return p.default.name
             return None if p.name == WIDER.get(name) else "object" if is_object else p.default
 
         return [(p.name, p.kind, shown(p)) for p in inspect.signature(function).parameters.values()]
@@ -85,9 +75,12 @@ def test_signatures(name):
 
 
 X, Y = draw(0, float), draw(1, float)
+SEARCHES = {"get", "get_all_with_path", "map_params", "set"}  # see tests/compat
 CALLS = {
     **dict.fromkeys(("add", "sub", "mul", "div", "vdot", "cast_like", "allclose"), (X, Y)),
     **dict.fromkeys(("conj", "real", "zeros_like", "ones_like", "size", "sum", "max", "min"), (X,)),
+    "batch_shape": (X, (2, 1)),
+    "unwrap_random_key_data": ([jax.random.key(3), X],),
     "scale": (2.0, X),
     "add_scale": (X, 2.0, Y),
     "clip": (X, -0.5, 0.2),
@@ -108,7 +101,7 @@ CALLS = {
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(
-    "name", sorted(set(gradtx.tree.__all__) - {"all_finite", "global_norm", "get"})
+    "name", sorted(set(gradtx.tree.__all__) - {"all_finite", "global_norm", "dtype"} - SEARCHES)
 )
 def test_tree_arithmetic(name):
     theirs = getattr(optax.tree, name, None) or getattr(optax, name)

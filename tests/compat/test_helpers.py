@@ -1,0 +1,107 @@
+"""optax's small helpers, its matrix routines, `second_order` and `microbatching`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.optimize
+
+import gradtx
+from gradtx.microbatching import AccumulationType, micro_grad, micro_vmap
+from tests.support import assert_close
+
+RNG = np.random.default_rng(0)
+A, B = RNG.standard_normal((6, 4)), RNG.standard_normal(6)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.float16])
+def test_a_counter_stops_at_the_end_of_its_type(dtype):
+    top = (np.finfo if dtype is np.float16 else np.iinfo)(dtype).max
+    result = gradtx.safe_increment(np.array([3, top], dtype))
+    assert (result.tolist(), result.dtype) == ([4, top], dtype)
+
+
+def test_norms_with_a_floor_and_their_derivatives_at_zero():
+    x = np.array([[3.0, 4.0], [0.0, 0.0]])
+    assert gradtx.safe_norm(x, 0.5, axis=1).tolist() == [5, 0.5]
+    slopes = jax.grad(lambda x: gradtx.safe_norm(x, 0.0, axis=1).sum())(x)
+    assert_close(slopes, np.array([[0.6, 0.8], [0, 0]]))
+    assert gradtx.safe_root_mean_squares(x, 0.5) == 2.5
+    assert not jax.grad(gradtx.safe_root_mean_squares)(0 * x, 0.0).any()
+
+
+def test_unitwise_clipping():
+    g = np.array([[3.0, 0.3], [4.0, 0.4]])
+    clipped = gradtx.transforms.unitwise_clip(gradtx.transforms.unitwise_norm(g), 1.0, g)
+    assert_close(clipped, np.array([[0.6, 0.3], [0.8, 0.4]]))
+
+
+def test_a_scaled_gradient_takes_a_traced_factor_and_forward_mode():
+    def slope(factor):
+        return jax.jvp(lambda x: gradtx.scale_gradient({"x": x}, factor)["x"], (2.0,), (1.0,))
+
+    assert jax.jit(slope)(0.25) == (2, 0.25)
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_matrix_routines_match_scipy():
+    gram = A.T @ A
+    value, vector = gradtx.power_iteration(gram, num_iters=500, error_tolerance=1e-12)
+    assert_close(value, scipy.linalg.eigvalsh(gram)[-1], 1e-10)
+    assert_close(gram @ vector, value * vector, 1e-9)
+    root, error = gradtx.matrix_inverse_pth_root(gram, 3, ridge_epsilon=0)
+    assert_close(root, scipy.linalg.fractional_matrix_power(gram, -1 / 3), 1e-10)
+    assert error < 1e-12
+    assert_close(gradtx.nnls(A, B, 2000), scipy.optimize.nnls(A, B)[0], atol=1e-8)
+
+
+def test_the_curvature_of_least_squares():
+    def loss(params, x, y):
+        return ((x @ params["w"] - y) ** 2).sum() / 2
+
+    given, v = ({"w": jnp.zeros(4)}, A, B), np.arange(4, dtype=np.float32)
+    assert_close(gradtx.second_order.hvp(loss, v, *given), {"w": A.T @ A @ v})
+    assert_close(gradtx.second_order.hessian_diag(loss, *given), (A**2).sum(0))
+    assert_close(gradtx.second_order.fisher_diag(loss, *given), (A.T @ B) ** 2, 1e-4)
+
+
+def test_microbatches_give_the_result_of_the_whole_batch():
+    def model(w, x, *, y):
+        errors = x.T @ w - y
+        return {"sum": errors.sum(), "mean": (errors.mean(),) * 2, "each": errors}
+
+    kinds = {"sum": AccumulationType.SUM, "each": AccumulationType.CONCAT}
+    kinds["mean"] = AccumulationType.MEAN, AccumulationType.RUNNING_MEAN
+    split = gradtx.microbatch(model, 1, 2, kinds, argnames="y", in_axes=(1, 0))
+    assert_close(split(np.ones(4), x=A.T, y=B), model(np.ones(4), A.T, y=B))
+    assert_close(micro_vmap(jnp.dot, (0, None), microbatch_size=3)(A, A[0]), A @ A[0])
+
+
+def test_many_16_bit_microbatches_add_up_without_stalling():
+    assert gradtx.microbatch(jnp.sum, 0, 1)(jnp.ones(1024, jnp.bfloat16)) == 1024
+
+
+def test_each_examples_gradient_is_transformed_before_the_sum():
+    def loss(w, x, y):
+        return ((x @ w - y) ** 2).sum() / 2
+
+    run = micro_grad(
+        loss, batch_argnums=(1, 2), microbatch_size=2, transform_fn=jnp.sign, metrics_fn=jnp.sum
+    )
+    total, each = run(np.zeros(4), A, B)
+    assert_close(total, np.sign(-B[:, None] * A).sum(0))
+    assert_close((each.values, each.metrics), (B**2 / 2, -B * A.sum(1)))
+
+
+def test_microbatches_of_a_sharded_batch_need_no_gathering():
+    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+        x = jax.device_put(np.arange(16.0), jax.P("x"))
+        run = jax.jit(gradtx.microbatch(lambda x: 2 * x, 0, 4, AccumulationType.CONCAT))
+        assert_close(run(x), 2 * x)
+        assert "all-" not in run.lower(x).compile().as_text()
+
+
+def test_a_size_that_does_not_divide_the_batch_is_refused():
+    with pytest.raises(ValueError, match="must divide the batch size 6"):
+        gradtx.microbatch(jnp.sum, 0, 4)(B)
