@@ -2,26 +2,28 @@ site_name: gradtx
 theme: readthedocs
 strict: true
 validation: { omitted_files: warn, anchors: warn }
-exclude_docs: "*.py"
 nav:
   - index.md
+  - tutorial.md
+  - Moving to gradtx: [from-optax.md, from-torch.md]
   - Guides:
       - choosing.md
-      - optimizers.md
       - composing.md
+      - fine-tuning.md
+      - scanned-layers.md
       - hyperparameters.md
-      - meta.md
+      - config.md
+      - logging.md
+      - frameworks.md
+      - checkpoints.md
       - numerics.md
       - sharding.md
       - sparse.md
-      - state.md
-      - checkpoints.md
-      - frameworks.md
-      - dialects.md
+      - matrices.md
+      - meta.md
       - rules.md
-      - performance.md
-  - Moving over: [from-optax.md, from-torch.md]
-  - API: [api/gradtx.md, api/meta.md, api/dialects.md, api/helpers.md]
+  - Reference: [optimizers.md, losses.md, state.md, dialects.md, performance.md]
+  - API: [api/gradtx.md, api/losses.md, api/meta.md, api/dialects.md, api/helpers.md]
 plugins:
   - search
   - mkdocstrings:
@@ -32,5 +34,6 @@ plugins:
             show_source: false
             show_bases: false
             merge_init_into_class: true
-            extensions: [docs/fence_examples.py]
+            # The text of shared arguments is filled in at import.
+            force_inspection: true
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }

@@ -12,6 +12,7 @@ from benchmarks import (
     eager,
     finetune,
     interfaces,
+    losses,
     meta,
     overheads,
     state,
@@ -38,6 +39,8 @@ SUITES = TREE_SUITES | {
     "growth": overheads.run_growth,
     "sparse": state.run_sparse,
     "quantized": state.run_quantized_training,
+    "losses": losses.run,
+    "import": losses.run_import,
 }
 
 
@@ -47,7 +50,7 @@ def main():
     parser.add_argument("--trees", nargs="+", choices=TREES, default=["transformer"])
     parser.add_argument("--rounds", type=int, default=7, help="timed turns for each contestant")
     parser.add_argument("--cpu-devices", type=int, default=2, help="for pmap and sharding")
-    parser.add_argument("--only", nargs="+", help="rows of the step, catalogue or interfaces suite")
+    parser.add_argument("--only", nargs="+", help="the rows to run, in suites that have many")
     parser.add_argument("--dtype", default="float32", help="of the leaves in the step suite")
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", args.cpu_devices)
@@ -58,13 +61,13 @@ def main():
         f"{jax.device_count()} × {jax.devices()[0].device_kind}, {os.cpu_count()} cores; {versions}"
     )
     for suite in args.suites:
+        taken = inspect.signature(SUITES[suite]).parameters
+        options = {name: getattr(args, name) for name in ("only", "dtype") if name in taken}
         if suite in TREE_SUITES:
-            taken = inspect.signature(SUITES[suite]).parameters
-            options = {name: getattr(args, name) for name in ("only", "dtype") if name in taken}
             for tree in args.trees:
                 SUITES[suite](tree, args.rounds, **options)
         else:
-            SUITES[suite](args.rounds)
+            SUITES[suite](args.rounds, **options)
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ from gradtx.compat.helpers import (
     scale_gradient,
 )
 from gradtx.compat.linear_algebra import matrix_inverse_pth_root, nnls, power_iteration
+from gradtx.compat.normal import multi_normal
 from gradtx.core.apply import apply_updates
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import data, required, static
@@ -335,7 +336,7 @@ else:
     _HOMES |= {"Summary": "summaries.table"}
 
     def __getattr__(name: str) -> Any:
-        if name in ("assignment", "experimental", "multi_normal", "perturbations"):
+        if name in ("assignment", "experimental", "perturbations"):
             raise AttributeError(
                 f"gradtx has no {name!r}, which is not an optimizer or a loss. optax's works "
                 "beside gradtx."
@@ -521,6 +522,7 @@ __all__ = [
     "momo",
     "momo_adam",
     "monitor",
+    "multi_normal",
     "multi_transform",
     "muon",
     "nadam",

@@ -9,7 +9,7 @@ import os
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("command", choices=["counts", "times"])
-    suites = "recipes and matrices; for counts, also catalogue, devices and training"
+    suites = "recipes and matrices; for counts, also catalogue, devices, training and losses"
     parser.add_argument("--suites", nargs="+", help=suites)
     parser.add_argument("--trees", nargs="+", default=["decoder"], help="from benchmarks/trees.py")
     parser.add_argument("--only", nargs="+", help="the rows to run")

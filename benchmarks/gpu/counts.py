@@ -8,6 +8,7 @@ import jax
 import optax
 
 import gradtx
+from benchmarks import losses
 from benchmarks.gpu import cases, h100, hlo
 from benchmarks.timing import Table
 from benchmarks.trees import TREES, describe
@@ -20,6 +21,7 @@ SUITES = {
     "matrices": (cases.MATRIX_CASES, ("GFLOP", *_ONE)),
     "devices": (cases.DEVICE_CASES, _MANY),
     "training": (cases.TRAINING_CASES, _ONE),
+    "losses": (losses.LOSSES, ("bytes", "kernels", "temporaries")),
 }
 _DIGITS = {"bytes": 1, "exchange": 1, "temporaries": 2, "state": 1, "seconds": 1}
 
@@ -55,8 +57,27 @@ def measure(case, lib, shapes=None):
     }
 
 
+def measure_loss(name, lib, **sizes):
+    """The counts for a loss and its gradient. Sizes are in bytes for each element of the output."""
+    inputs = [h100.placed(x.shape, x.dtype, h100.mesh()) for x in losses.arguments(name, **sizes)]
+    program, size = losses.mean_loss(lib, name).lower(*inputs).compile(), inputs[0].size
+    counts = hlo.count(program.as_text())
+    temporaries = program.memory_analysis().temp_size_in_bytes / size
+    return {**counts, "bytes": counts["bytes"] / size, "temporaries": temporaries}
+
+
+def _cells(both, columns):
+    return [" / ".join(f"{x[k]:,.{_DIGITS.get(k, 0)}f}" for x in both) for k in columns]
+
+
 def run(suite, trees, only=None):
     chosen, columns = SUITES[suite]
+    if suite == "losses":
+        table = Table("losses, gradtx / optax", "Loss", *columns)
+        for name in only or chosen:
+            both = [measure_loss(name, lib) for lib in (gradtx, optax)]
+            table.row(f"`{name}`", *_cells(both, columns))
+        return
     for tree in [None] if all(case.tree for case in chosen.values()) else trees:
         title = f"{suite}, gradtx / optax" + (f": {describe(tree)}" if tree else "")
         table = Table(title, "Step", *columns)
@@ -65,5 +86,4 @@ def run(suite, trees, only=None):
                 continue
             case = case._replace(tree=case.tree or tree)
             both = [measure(case, lib) for lib in (gradtx, optax) if case.of(lib) is not None]
-            cells = ([f"{x[k]:,.{_DIGITS.get(k, 0)}f}" for x in both] for k in columns)
-            table.row(name, *map(" / ".join, cells))
+            table.row(name, *_cells(both, columns))

@@ -73,7 +73,7 @@ class _IgnoredArguments(GradientTransformation):
 
 
 def with_extra_args_support(tx: Any) -> GradientTransformation:
-    """Makes a transformation ignore the keyword arguments of `update` that it has no use for.
+    """Makes `update` ignore any unused keyword argument, even one that looks like a mistake.
 
     Args:
         tx: The transformation.

@@ -156,7 +156,9 @@ def _visit(
         wraps = state is not None and isinstance(child, dict) and list(child) == [name]
         is_named = isinstance(node, dict) or hasattr(type(node), "_fields")
         # A monitor keeps each measure's own state under that measure's name too.
-        wraps |= state is not None and path[-1:] == (NamedTupleKey("MonitorState", "measure_states"),)
+        wraps |= state is not None and path[-1:] == (
+            NamedTupleKey("MonitorState", "measure_states"),
+        )
         action = actions.get(name) if is_named and not wraps else None
         new = action(inside, child, state) if action else child
         children.append(_visit(child, actions, inside, state, sets_counts) if new is child else new)

@@ -1,6 +1,5 @@
 """`init` and `update` for any transformation: from the user's pytrees to clean leaves, and back."""
 
-import difflib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from gradtx.core.apply import changed_leaves
 from gradtx.core.context import Context
 from gradtx.core.effects import effect_on
 from gradtx.core.gradients import Gradients, plan_for
+from gradtx.core.keywords import require_keywords
 from gradtx.core.plan import Plan, make_plan
 from gradtx.core.protocol import Node, Transformation, init_node
 from gradtx.core.shards import find_shards
@@ -33,7 +33,6 @@ _ON_THE_HOST = (
     "the state is in the host's memory. Wrap the optimizer in offload_state, or use "
     "gradtx.convert_state(tx, state, params)."
 )
-_TO_IGNORE = "To ignore it, wrap the optimizer in with_extra_args_support or to_optax."
 
 
 def first_context(tx: Transformation, params: PyTree, name: str | None = None) -> Context:
@@ -71,7 +70,7 @@ def update(
         raise ValueError(f"{tx.name}: {_ON_THE_HOST}")
     state = unpadded(to_device(state) if offloads else state)
     tx, grads, state, params, extra = show_constants((tx, grads, state, params, extra))
-    _check_keywords(tx, extra)
+    require_keywords(tx, extra)
     plan = plan_for(tx, grads, params)
     gradients = Gradients(plan, grads, params is not None)
     given = gradients.values
@@ -162,17 +161,3 @@ def _packed(count: Any, node: Node, masters: PyTree, plan: Plan) -> State:
     if placement := _placement(plan):
         entries, masters = placement.entries(entries), placement.master_weights(masters)
     return State(count, pack(entries), masters)
-
-
-def _check_keywords(tx: Transformation, extra: Mapping[str, Any]) -> None:
-    links = list(tx.walk())
-    for name in extra:
-        if not any(link.accepts(name, extra) for link in links):
-            known = ["params", *(name for link in links for name in link.extra_args)]
-            close = difflib.get_close_matches(name, known, n=1)
-            advice = f"Did you mean {close[0]!r}?" if close else _TO_IGNORE
-            raise TypeError(f"{tx.name}: no link takes the argument {name!r} of update. {advice}")
-    for link in links:
-        for name in link.extra_args:
-            if name not in extra:
-                raise TypeError(f"{tx.name}: {link.name} needs update(..., {name}=...).")

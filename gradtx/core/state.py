@@ -99,7 +99,7 @@ class State(_Fields):
 _WRAPPERS = {
     "base_optimizer_state": ["mechanize", "scale_by_galore", "schedule_free"],
     "inner_opt_state": ["MultiSteps"],
-    "inner_state": ["apply_if_finite", "counted", "inject_hyperparams"],
+    "inner_state": ["apply_if_finite", "inject_hyperparams", "counted"],
 }
 
 
@@ -122,18 +122,19 @@ class LinkAt:
     def _holds(self, cls: Any) -> bool:
         return self._state._holds(cls)
 
-    def __iter__(self) -> NoReturn:
-        self._refuse()
-
     def __repr__(self) -> str:
         return f"<one of the links {list(self._state.links)}>"
 
-    def _refuse(self) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
             "gradtx keeps a state's entries by name, so state[i] only reads attributes, as in "
             f"state[0].mu. For a whole entry, use state[name] with one of {list(self._state.links)}"
             ". To change one, use gradtx.tree.set(state, mu=...)."
         )
+
+    # `state[0][1]` is a number in optax, and would be used as one.
+    __iter__ = __array__ = __float__ = __int__ = __neg__ = __lt__ = __gt__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
 
 
 jax.tree_util.register_pytree_node(LinkAt, LinkAt._refuse, lambda _, children: children)

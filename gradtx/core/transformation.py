@@ -17,6 +17,7 @@ from gradtx.core import driver, functions
 from gradtx.core.context import Context
 from gradtx.core.effects import as_returns
 from gradtx.core.gradients import plan_for
+from gradtx.core.keywords import used_keywords
 from gradtx.core.module.base import data, required, stable_method, static
 from gradtx.core.module.hyper import has_functions, with_arrays
 from gradtx.core.paired import is_pair, trained_half, update_pair
@@ -42,9 +43,6 @@ from gradtx.typing import (
     TransformUpdateFn,
     Updates,
 )
-
-# Training loops that take any optimizer pass these to all of them.
-_STANDARD_EXTRA_ARGS = frozenset({"value", "grad", "value_fn", "grad_fn", "obj_fn"})
 
 
 class _NamesTheAdapter(abc.ABCMeta):
@@ -125,6 +123,7 @@ class GradientTransformation(Transformation, metaclass=_NamesTheAdapter):
                 state and no step count, such as clipping, takes any value here and returns it.
             params: The params. Weight decay needs them, and so does any step on 16-bit params.
             **extra: Keyword arguments for the links that take them, such as the loss as `value`.
+                Others are ignored, unless they look like a misspelling or a hyperparameter.
 
         Returns:
             The updates, to add to the params with `apply_updates`, and the next state.
@@ -141,9 +140,7 @@ class GradientTransformation(Transformation, metaclass=_NamesTheAdapter):
     ) -> tuple[PyTree, State]:
         is_traced = isinstance(state.count, jax.core.Tracer)
         tx, has_user_code = self._prepared[params is None or is_traced]
-        for name in _STANDARD_EXTRA_ARGS.intersection(extra):
-            if not any(link.accepts(name, extra) for link in tx.walk()):
-                extra = {key: x for key, x in extra.items() if key != name}
+        extra = used_keywords(tx, extra)
         takes_functions = any(map(callable, extra.values()))
         updates, params, extra = hide_constants((updates, params, extra))
         if has_user_code and not takes_functions:

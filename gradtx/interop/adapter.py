@@ -22,6 +22,7 @@ def to_optax(tx: GradientTransformation) -> Any:
     import optax
 
     def update(updates: PyTree, state: State, params: PyTree = None, **extra: Any) -> Any:
+        # In optax's chain, every link gets the other links' arguments too.
         taken = {
             k: v for k, v in extra.items() if any(link.accepts(k, extra) for link in tx.walk())
         }

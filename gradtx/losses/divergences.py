@@ -34,7 +34,7 @@ def kl_divergence(
     log_q, p = _pair(log_predictions, targets, "kl_divergence")
     mask = _as_bools(where)
     p = masked(p, mask)
-    return weighted(p, jnp.log(jnp.where(p == 0, 1, p)) - masked(log_q, mask)).sum(axis)
+    return (p * jnp.log(jnp.where(p == 0, 1, p)) - weighted(p, masked(log_q, mask))).sum(axis)
 
 
 def kl_divergence_with_log_targets(

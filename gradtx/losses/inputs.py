@@ -93,9 +93,8 @@ def chosen(x: Array, labels: Array, axes: tuple[int, ...]) -> tuple[Array, Array
     if any(spec := explicit_spec(x)):
         numbers = resharded(numbers, [s if n in axes else None for n, s in enumerate(spec)], x)
     labels = labels.astype(numbers.dtype)
-    labels = jnp.where(labels < 0, labels + classes, labels)
-    is_class = (labels >= 0) & (labels < classes)
-    return numbers == labels, jnp.where(is_class, 0, jnp.nan).astype(x.dtype).squeeze(axes)
+    invalid = jnp.where((labels >= -classes) & (labels < classes), 0, jnp.nan).astype(x.dtype)
+    return (numbers == labels) | (numbers - classes == labels), invalid.squeeze(axes)
 
 
 def as_mask(x: Array, where: Any, axes: tuple[int, ...]) -> Array | None:

@@ -121,12 +121,12 @@ def poly_loss_cross_entropy(
     return terms.sum(tuple(n - x.ndim for n in axes))
 
 
-def _against_label(scores: ArrayLike, labels: ArrayLike, name: str) -> tuple[Array, Array]:
-    """The scores less that of each example's class, and the mask of that class."""
+def _with_label(scores: ArrayLike, labels: ArrayLike, name: str) -> tuple[Array, Array, Array]:
+    """The scores, that of each example's class, and the mask of that class."""
     x = floats(jnp.asarray(scores) * 1.0, f"{name}: scores")
     axes = (x.ndim - 1,)
     is_label, invalid = chosen(x, class_numbers(x, labels, axes, f"{name}: labels"), axes)
-    return x - (jnp.where(is_label, x, 0).sum(-1) + invalid)[..., None], is_label
+    return x, jnp.where(is_label, x, 0).sum(-1) + invalid, is_label
 
 
 def multiclass_hinge_loss(scores: ArrayLike, labels: ArrayLike) -> Array:
@@ -143,8 +143,8 @@ def multiclass_hinge_loss(scores: ArrayLike, labels: ArrayLike) -> Array:
     References:
         Crammer and Singer, 2001, https://jmlr.org/papers/v2/crammer01a.html
     """
-    lead, is_label = _against_label(scores, labels, "multiclass_hinge_loss")
-    return jnp.where(is_label, lead, lead + 1).max(-1)
+    x, own, is_label = _with_label(scores, labels, "multiclass_hinge_loss")
+    return (x + ~is_label).max(-1) - own
 
 
 def multiclass_perceptron_loss(scores: ArrayLike, labels: ArrayLike) -> Array:
@@ -156,7 +156,8 @@ def multiclass_perceptron_loss(scores: ArrayLike, labels: ArrayLike) -> Array:
     Returns:
         The loss of each example.
     """
-    return _against_label(scores, labels, "multiclass_perceptron_loss")[0].max(-1)
+    x, own, _ = _with_label(scores, labels, "multiclass_perceptron_loss")
+    return x.max(-1) - own
 
 
 def multiclass_sparsemax_loss(scores: ArrayLike, labels: ArrayLike) -> Array:
@@ -175,7 +176,8 @@ def multiclass_sparsemax_loss(scores: ArrayLike, labels: ArrayLike) -> Array:
     References:
         Martins and Astudillo, 2016, https://arxiv.org/abs/1602.02068
     """
-    lead, _ = _against_label(scores, labels, "multiclass_sparsemax_loss")
+    x, own, _ = _with_label(scores, labels, "multiclass_sparsemax_loss")
+    lead = x - own[..., None]
     # A score that is 1 below the best has no probability, so nothing lower matters.
     near = jnp.maximum(lead - jax.lax.stop_gradient(lead).max(-1, keepdims=True), -2)
     p = jnp.vectorize(projection_simplex, signature="(n)->(n)")(near)

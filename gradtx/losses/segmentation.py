@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradtx.losses.inputs import floats, log_softmax
+from gradtx.losses.inputs import floats
 from gradtx.numerics import safe_divide
 
 _REDUCTIONS = {"mean": jnp.mean, "sum": jnp.sum, "none": lambda x, axis: x}
@@ -59,7 +59,7 @@ def dice_loss(
         )
     classes = x.shape[-1]
     if apply_softmax:
-        x = jax.nn.sigmoid(x) if classes == 1 else jnp.exp(log_softmax(x, (-1,)))
+        x = jax.nn.sigmoid(x) if classes == 1 else jax.nn.softmax(x)
     elif classes > 1 and not isinstance(x, jax.core.Tracer) and abs(x.sum(-1) - 1).max() > 0.02:
         raise ValueError(
             "dice_loss: without apply_softmax, each pixel's predictions must sum to 1."

@@ -11,7 +11,7 @@ from jax import Array
 from gradtx.combinators.hyperparameters import get_hyperparameter, hyperparameters
 from gradtx.core.module.base import Module, data, required, stable_method, static
 from gradtx.core.module.fields import Range
-from gradtx.core.module.hyper import with_arrays, Schedule, is_setting
+from gradtx.core.module.hyper import Schedule, is_setting, with_arrays
 from gradtx.core.state import State
 from gradtx.core.transformation import GradientTransformation
 from gradtx.core.trees.leaves import Constant

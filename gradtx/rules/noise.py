@@ -25,7 +25,11 @@ class _Seeded(RandomRule):
         if key is not None and seed is not None:
             raise FieldError(self.name, "seed", "must be left out if there is a key.")
         if key is None and seed is None and self.per_example:
-            raise FieldError(self.name, "key", "must be given, since noise that others can predict gives no privacy.")
+            raise FieldError(
+                self.name,
+                "key",
+                "must be given, since noise that others can predict gives no privacy.",
+            )
         vars(self).update(key=key if seed is None else seed, seed=None)
         super().__post_init__()
 

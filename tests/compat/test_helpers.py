@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.optimize
+import scipy.stats
 
 import gradtx
 from gradtx.microbatching import AccumulationType, micro_grad, micro_vmap
@@ -105,3 +106,12 @@ def test_microbatches_of_a_sharded_batch_need_no_gathering():
 def test_a_size_that_does_not_divide_the_batch_is_refused():
     with pytest.raises(ValueError, match="must divide the batch size 6"):
         gradtx.microbatch(jnp.sum, 0, 4)(B)
+
+
+def test_multi_normal_has_scipys_density_and_its_moments():
+    loc, scale = np.array([1.0, -2.0]), np.array([0.5, 3.0])
+    normal = gradtx.multi_normal(loc, np.log(scale))
+    x = normal.sample((4000,), jax.random.key(0))
+    expected = scipy.stats.multivariate_normal(loc, np.diag(scale**2)).logpdf(x)
+    np.testing.assert_allclose(normal.log_prob(x), expected, rtol=1e-5)
+    np.testing.assert_allclose([x.mean(0), x.std(0)], [loc, scale], rtol=0.08)

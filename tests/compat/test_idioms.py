@@ -185,11 +185,32 @@ def test_examples_that_no_link_aggregates_are_still_refused():
         tx.update(np.ones((4, 3)), tx.init(np.ones(3)), np.ones(3))
 
 
-def test_the_keywords_that_generic_loops_pass_are_ignored_and_others_are_not():
+def test_keywords_that_no_link_takes_are_ignored():
     tx = gradtx.sgd(0.5)
-    assert tx.update(1.0, tx.init(0.0), 0.0, value=1.0, grad=1.0, value_fn=abs)[0] == -0.5
-    with pytest.raises(TypeError, match="with_extra_args_support or to_optax"):
-        tx.update(1.0, tx.init(0.0), loss=1.0)
+    assert tx.update(1.0, tx.init(0.0), 0.0, value=1.0, value_fn=abs, phase="train")[0] == -0.5
+
+
+@pytest.mark.parametrize("name", ["learning_rate", "lr", "b1"])
+def test_a_hyperparameter_given_to_update_is_refused(name):
+    tx = gradtx.adam(0.5)
+    with pytest.raises(TypeError, match="use inject_hyperparams"):
+        tx.update(1.0, tx.init(0.0), **{name: 0.1})
+
+
+def test_a_line_search_refuses_a_keyword_that_its_loss_does_not_take():
+    tx, loss = gradtx.lbfgs(), lambda x, weight=1.0: weight * x**2
+    with pytest.raises(TypeError, match=r"'wieght' of update. Nor does value_fn"):
+        tx.update(2.0, tx.init(1.0), 1.0, value=1.0, grad=2.0, value_fn=loss, wieght=2.0)
+
+
+def test_a_field_read_by_its_position_is_refused():
+    with pytest.raises(TypeError, match=r"only reads attributes, as in state\[0\]\.mu"):
+        2.0 * gradtx.adam(0.5).init(0.0)[0][1]
+
+
+def test_the_inner_state_of_injected_sophia_is_sophias():
+    state = gradtx.inject_hyperparams(gradtx.sophia)(0.5).init(np.ones(2))
+    assert state.inner_state.links.keys() == gradtx.sophia(0.5).init(np.ones(2)).links.keys()
 
 
 def test_a_library_that_prints_the_class_names_the_adapter():

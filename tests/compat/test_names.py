@@ -16,7 +16,7 @@ NAMESPACES = (
     *("", ".contrib", ".losses", ".microbatching", ".projections", ".schedules"),
     *(".second_order", ".transforms", ".tree", ".tree_utils"),
 )
-LEFT_OUT = {"assignment", "experimental", "multi_normal", "perturbations"}
+LEFT_OUT = {"assignment", "experimental", "perturbations"}
 PAIRS = {
     f"{space}.{name}"[1:]: (item, getattr(importlib.import_module(f"gradtx{space}"), name, None))
     for space in NAMESPACES

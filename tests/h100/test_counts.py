@@ -7,7 +7,7 @@ import pytest
 
 import gradtx
 from benchmarks.gpu import cases, h100, hlo
-from benchmarks.gpu.counts import measure
+from benchmarks.gpu.counts import measure, measure_loss
 from benchmarks.trees import decoder, stacked, transformer
 
 FEW = {"up": {"kernel": (384, 768), "bias": (768,)}, "down": {"kernel": (768, 384)}}
@@ -173,3 +173,17 @@ def test_whole_training_steps(name, shapes, extra_bytes):
     assert ours["kernels"] < theirs["kernels"]
     assert ours["bytes"] < theirs["bytes"] + extra_bytes
     assert ours["temporaries"] < 1.05 * theirs["temporaries"]
+
+
+# The other losses are elementwise, or one of these with other arguments.
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("softmax_cross_entropy_with_integer_labels", "softmax_cross_entropy", "kl_divergence"),
+        *("multiclass_hinge_loss", "sigmoid_binary_cross_entropy", "dice_loss"),
+    ],
+)
+def test_a_loss_needs_no_more_than_optax(name):
+    ours, theirs = (measure_loss(name, lib, rows=512, columns=1000) for lib in (gradtx, optax))
+    counts = "bytes", "kernels", "temporaries"
+    assert {k: (ours[k], theirs[k]) for k in counts if ours[k] > theirs[k] + 0.2} == {}
