@@ -26,6 +26,7 @@ MODULES = [
 DOCSTRINGS = [t for module in MODULES for t in doctest.DocTestFinder().find(module) if t.examples]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda page: page.name
 )

@@ -6,7 +6,8 @@
 | copies a buffer whose old value another kernel may still read | `after` |
 | keeps every leaf's temporaries alive at once | `in_turns` |
 | stores whatever goes into a plain sum | `squares_along`, `fused_reduce` |
-| repeats a slot's encoding for each reader, and copies a history to write one row | `in_a_branch` |
+| repeats a quantized slot's encoding for each of its readers | `in_a_branch` |
+| copies a history to write one row of it | `appending` |
 | hangs on several batched decompositions at once | `decompose`, `one_after_another` |
 """
 
@@ -159,6 +160,20 @@ def in_a_branch(step: Callable[[], tuple[Any, ...]], true: Array, slots: Arrays)
         return slots, *jax.tree.map(jnp.zeros_like, jax.eval_shape(step)[1:])
 
     return lax.platform_dependent(cpu=lambda: lax.cond(true, step, skipped), default=step)
+
+
+def appending(maths: Callable[[], Arrays], true: Array, slots: Arrays, names: list[str]) -> Arrays:
+    """`maths()`, which writes a row of each of the named slots."""
+    plain = maths()
+    if not names:
+        return plain
+
+    def step() -> tuple[Arrays, Arrays]:
+        new = maths()
+        return {k: new[k] for k in names}, {k: x for k, x in new.items() if k not in slots}
+
+    histories, handed = in_a_branch(step, true, {k: slots[k] for k in names})
+    return plain | histories | handed
 
 
 # Reductions that store nothing of an array's size

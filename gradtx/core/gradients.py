@@ -99,7 +99,8 @@ def _may_be_aggregated(root: Plan, grads: Leaves) -> bool:
     """
     params = root.layout.floats
     has_axis = [
-        i in params and len(getattr(g, "shape", ())) == params[i].ndim + 1 for i, g in grads.items()
+        i in params and len(getattr(g, "shape", None) or ()) == params[i].ndim + 1
+        for i, g in grads.items()
     ]
     return any(link.stateful is None for link in root.tx.walk()) and set(has_axis) == {True}
 

@@ -115,7 +115,8 @@ def accumulate(
             ready = opened(dataclasses.replace(leaf, slots=again), wide)
 
         def maths(g: Array, slots: Any, param: Any) -> dict[str, Any]:
-            return typed.accumulate(g, dataclasses.replace(ready, slots=slots, param=param))
+            old = dataclasses.replace(ready, slots=slots, param=param)
+            return cpu.appending(lambda: typed.accumulate(g, old), leaf.step > 0, slots, histories)
 
         new, next_turn = cpu.overwrite(maths, wide, ready, leaf.param, turn, computed, rule.costly)
         present = {name: old for name, old in leaf.slots.items() if old is not None}
@@ -127,8 +128,8 @@ def accumulate(
         return leaf.slots | kept, handed, next_turn
 
     coded: Any = {name: x for name, x in leaf.slots.items() if isinstance(x, Mapping)}
-    keeps_history = any(isinstance(slot, History) for slot in rule.slots().values())
-    return cpu.in_a_branch(step, leaf.step > 0, leaf.slots) if coded or keeps_history else step()
+    histories = [k for k, slot in rule.slots().items() if isinstance(slot, History)]
+    return cpu.in_a_branch(step, leaf.step > 0, leaf.slots) if coded else step()
 
 
 @jax.jit

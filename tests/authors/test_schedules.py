@@ -113,6 +113,7 @@ def test_every_schedule_has_an_oracle():
     assert {name.split()[0] for name in CASES} == SCHEDULES
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("name", CASES)
 def test_rates(name):

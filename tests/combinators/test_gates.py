@@ -109,6 +109,7 @@ def _guard(lib):
 GUARDS = [_guard(gradtx), _guard(optax)]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("closure", [False, True])
 def test_a_skipped_step_adds_nothing_to_a_meta_gradient(closure):
     def end(rate, gradients):

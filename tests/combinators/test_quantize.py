@@ -29,6 +29,7 @@ def distance(a, b):
     return gradtx.global_norm(gradtx.tree.sub(a, b))
 
 
+@pytest.mark.exhaustive
 @hypothesis.given(st.lists(st.integers(1, 1100), min_size=1, max_size=4))
 def test_any_large_shape_takes_under_28_percent(shape):
     hypothesis.assume(4096 <= np.prod(shape, dtype=float) < 2**31)
@@ -47,6 +48,7 @@ def test_temporaries_do_not_undo_the_saving():
     assert memory.temp_size_in_bytes < 0.1 * size(param)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("bits", "tolerance"), [(8, 0.08), (16, 1e-3)])
 def test_a_slow_average_does_not_stall(bits, tolerance):
     # One element in each block keeps its scale fixed, so only the codes can move.
@@ -138,6 +140,7 @@ def test_bad_arguments_are_named():
         gradtx.quantize_state(optax.adam(0.1)).init(jnp.zeros(4096))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("bits", [8, 16])
 @pytest.mark.parametrize(("outlier", "tolerance"), [(1e2, 0.1), (1e4, 0.1), (1e8, 0.3)])
 def test_one_outlier_does_not_stop_its_neighbours(outlier, tolerance, bits):

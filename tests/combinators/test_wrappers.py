@@ -81,6 +81,7 @@ def test_privacy_needs_a_key_and_examples():
         tx.update(draw(1, shapes={"b": (4, 3), "w": (5, 2, 3)}), tx.init(params), params)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "tx",
     [

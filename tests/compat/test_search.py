@@ -51,6 +51,7 @@ def test_a_filter_sees_the_names_of_optaxs_classes():
         gradtx.tree.set(state, mean=0)
 
 
+@pytest.mark.exhaustive
 def test_a_new_slot_is_masked_and_encoded_like_the_old_one():
     params = {"b": jnp.ones(3), "w": jnp.ones((64, 64))}
     tx = gradtx.chain(gradtx.freeze("b"), gradtx.quantize_state(gradtx.adam(0.1)))
@@ -92,6 +93,7 @@ def test_shardings_for_a_state_reach_every_large_array(case):
     assert all(x.addressable_shards[0].data.size * 4 == x.size for x in large)
 
 
+@pytest.mark.exhaustive
 def test_a_function_of_values_sees_decoded_and_unpadded_slots():
     mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
     shapes = {"odd": (301,), "w": (64, 64)}

@@ -93,7 +93,8 @@ SPECIAL = {
     "scale_by_shampoo": lambda f: f(relative_eps=0.01, update_every=2, block_size=2),
     "galore": lambda f: f(0.1, rank=1),
     "scale_by_galore": lambda f: f(rank=1),
-    "dog": lambda f: f(init_step=("heuristic", 0.02), weight_decay=0.1),
+    # At a rate of 1, the first move ties with the first distance, where there is no derivative.
+    "dog": lambda f: f(1.3, init_step=("heuristic", 0.02), weight_decay=0.1),
     "cocob": lambda f: f(alpha=2.5, weight_decay=0.1),
     "scale_by_cocob": lambda f: f(2.5),
     "momo": lambda f: f(5.0, weight_decay=0.01),

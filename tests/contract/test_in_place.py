@@ -17,10 +17,13 @@ CEILING, MARGIN = 0.25, 0.1
 # The shares of those that need more, as measured with JAX 0.10 and with JAX 0.12.
 # docs/performance.md says what they hold.
 MEASURED = {
+    "acprop": (2.00, 2.00),
     "add_noise": (2.38, 2.19),
     "cautious": (0.19, 1.14),
+    "cocob": (1.67, 0.00),
     "dadapt_adamw": (1.00, 1.00),
     "differentially_private_aggregate": (6.00, 6.00),
+    "dog": (0.34, 0.34),
     "dpsgd": (6.00, 6.00),
     "flatten": (1.00, 1.00),
     "galore": (0.51, 0.51),
@@ -31,6 +34,7 @@ MEASURED = {
     "lookahead": (0.00, 1.00),
     "lookahead(reset_state)": (0.00, 1.00),
     "mechanize": (1.00, 2.00),
+    "momo_adam": (1.00, 1.00),
     "muon": (0.57, 0.57),
     "muon(preconditioning,adaptive)": (1.46, 1.14),
     "noisy_sgd": (2.38, 2.19),
@@ -40,7 +44,9 @@ MEASURED = {
     "polyak_sgd": (0.33, 1.00),
     "prodigy": (0.00, 1.00),
     "sam(opaque_mode)": (0.00, 0.67),
+    "scale_by_acprop": (2.00, 2.00),
     "scale_by_backtracking_linesearch": (0.33, 2.00),
+    "scale_by_cocob": (1.67, 0.00),
     "scale_by_galore": (0.51, 0.51),
     "scale_by_lbfgs": (2.33, 2.00),
     "scale_by_muon": (0.57, 0.63),

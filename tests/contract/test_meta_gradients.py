@@ -48,7 +48,7 @@ def private_outer_loss(tx, start):
 
 def learnable(tx):
     """The positions of the leaves of tx that can be moved both ways."""
-    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tx)]
+    paths = [jax.tree_util.keystr(path).rstrip("']") for path, _ in jax.tree.leaves_with_path(tx)]
     values = jax.tree.leaves(tx)
     # Counts are whole, and the rest would go under a root if they went below 0.
     edges = ("eps_root", "initial_scale", "initial_accumulator_value", "min_norm", "eps")

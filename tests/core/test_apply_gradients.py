@@ -124,6 +124,7 @@ def test_four_devices(kind, split):
     assert same_sharding(result, params)
 
 
+@pytest.mark.exhaustive
 def test_the_meta_gradient(x64):
     def end(tx):
         def step(carry, grads):

@@ -74,6 +74,7 @@ def test_jitting_a_method_again_compiles_nothing(compilations):
     assert not compilations
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "build",
     [

@@ -19,6 +19,7 @@ def clipped(lib, rate=0.1):
     return lib.chain(lib.clip_by_global_norm(1.0), lib.adamw(rate, weight_decay=0.1))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "build", [clipped, lambda lib: lib.MultiSteps(lib.lamb(0.1), 2)], ids=["clipped", "gathered"]
 )

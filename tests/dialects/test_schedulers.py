@@ -26,6 +26,7 @@ def test_every_scheduler_has_a_case():
     assert {snake_case(c["scheduler"]) for c in CASES} == set(lr_scheduler.__all__) - {"per_epoch"}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["scheduler"])
 def test_rates(case):
     factory, options = getattr(lr_scheduler, snake_case(case["scheduler"])), case["kwargs"]

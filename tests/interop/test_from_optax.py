@@ -140,6 +140,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=slow) for name in OTHERS)])
 def test_optimizers(name):
     loose = name in ("adafactor", "schedule-free")

@@ -60,6 +60,7 @@ def test_16_bit_inputs_are_computed_in_float32(name):
     assert_close(narrow, wide, 1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("x64")
 def test_against_scipy_and_scikit_learn():
     x, y, p = X[0], CLASSES[0], scipy.special.softmax(X[0], -1)
@@ -74,6 +75,7 @@ def test_against_scipy_and_scikit_learn():
     assert_close(gradtx.generalized_kl_divergence(X, SOFT), expected, 1e-12)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("word", [[1, 1], [1, 2], [2]])
 def test_ctc_adds_up_every_alignment(word):
@@ -105,6 +107,7 @@ def test_a_masked_class_is_as_if_it_were_very_unlikely(name):
     assert not any(y.any() for y in run(x, where=np.zeros_like(MASK)))
 
 
+@pytest.mark.exhaustive
 def test_the_second_derivative_at_a_corner_of_the_formula_is_the_true_one():
     curvatures = [
         jax.hessian(lambda x: gradtx.sigmoid_binary_cross_entropy(x, 1))(0.0),

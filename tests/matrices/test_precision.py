@@ -94,6 +94,7 @@ def test_muon_is_as_exact_as_optaxs(shape, bits):
     assert 0 < ours < 1.2 * theirs
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("bits", BITS)
 @pytest.mark.parametrize(
     "tx",

@@ -42,6 +42,7 @@ def test_antithetic_pairs():
     assert_close(in_turns, estimate, rtol=1e-8)
 
 
+@pytest.mark.exhaustive
 def test_persistent_pairs_see_past_the_window():
     @jax.jit
     def window(start, batches, key, particles=None, state=None):

@@ -42,6 +42,7 @@ def dense_solver(matvec, b):
     return [jnp.linalg.solve(jax.jacfwd(matvec)(b)[0][0], b[0])]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "solver",
     [meta.conjugate_gradient(), meta.neumann(), meta.neumann(300, 0.2), dense_solver],
@@ -61,6 +62,7 @@ def test_other_modes_under_vmap(transform):
     assert_close(*(jax.jit(jax.vmap(transform(f)))(penalties) for f in (trained, exact)), 1e-7)
 
 
+@pytest.mark.exhaustive
 def test_with_batches_the_mean_loss_is_minimized():
     def halves(penalty, y):
         def loss(w, batch):
@@ -73,6 +75,7 @@ def test_with_batches_the_mean_loss_is_minimized():
     assert_close(*(jax.grad(f, (0, 1))(0.3, Y) for f in (halves, exact)), rtol=1e-8)
 
 
+@pytest.mark.exhaustive
 def test_imaml_with_complex_and_odd_leaves():
     def adapted(start):
         def loss(p):
@@ -118,6 +121,7 @@ def test_a_failure_is_never_silent(options, complaint):
         jax.block_until_ready(jax.jit(jax.grad(functools.partial(trained, **options)))(0.3))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("curvatures", "point"), [([1, 1e-3], [1, 0.0]), ([-1, -1], [1, 1.0])], ids=["flat", "maximum"]
 )

@@ -32,6 +32,7 @@ def test_a_16_bit_run_on_a_curved_loss_has_the_true_derivatives(dtype, different
     assert_close(slopes, (1000 * 0.999**999, 0.999**1000), rtol=0.01)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("tx", [gradtx.sgd(0.1), gradtx.flatten(gradtx.sgd(0.1)), optax.sgd(0.1)])
 def test_an_equinox_modules_python_floats_are_settings(tx):
     model = eqx.nn.MultiheadAttention(1, 2, dropout_p=0.5, key=KEY)
@@ -137,6 +138,7 @@ def fitted(tx, target):
 BOUNDED = gradtx.chain(gradtx.sgd(0.5), gradtx.keep_params_nonnegative())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "tx",
     [
@@ -151,6 +153,7 @@ def test_an_implicit_gradient_refuses_an_end_that_is_not_a_minimum(tx):
         jax.block_until_ready(jax.grad(fitted, 1)(tx, -0.005))
 
 
+@pytest.mark.exhaustive
 def test_but_not_a_bound_that_is_inactive_or_a_leaf_that_is_held():
     assert_close(jax.grad(fitted, 1)(BOUNDED, 2.0), 1.0)
 

@@ -17,6 +17,7 @@ def adam():
     return learnable(gradtx.adam(0.02, eps=1e-3), "learning_rate", "b1", "b2")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("validate", [False, True])
 def test_without_discount_or_updates_the_gradient_is_exact(validate):
     def last_loss(tx):
@@ -44,6 +45,7 @@ def test_a_quadratic_by_hand(discount):
     assert_close((result.params, result.history["learning_rate"]), (p, np.array(rates)), 1e-12)
 
 
+@pytest.mark.exhaustive
 def test_a_run_in_two_calls_is_the_same_run():
     run = functools.partial(online, loss, outer=gradtx.adam(0.1))
     whole = run(adam(), network(), data(8))
@@ -52,6 +54,7 @@ def test_a_run_in_two_calls_is_the_same_run():
     assert_close((rest.params, rest.tx), (whole.params, whole.tx), rtol=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_memory_does_not_grow():
     def tuned(start, steps):
         return online(lambda p, _: p.var(), adam(), start, steps=steps, outer=gradtx.sgd(1)).tx

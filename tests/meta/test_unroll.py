@@ -74,6 +74,7 @@ def lanes(function):
     return lambda x: jax.vmap(function)(jnp.stack([x, 1.1 * x])).sum()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "transform",
     [
@@ -107,6 +108,7 @@ def test_very_short_runs(steps):
     assert_close(*results, rtol=1e-10)
 
 
+@pytest.mark.exhaustive
 def test_a_run_continues_from_a_restored_state_and_is_differentiable_by_it():
     tx = gradtx.adam(0.02)
     params, state, _ = plain(loss, tx, network(), data(3))
@@ -122,6 +124,7 @@ def test_a_run_continues_from_a_restored_state_and_is_differentiable_by_it():
     assert_close(unroll(loss, tx, *restored[:2], state=restored[2])[:3], expected, rtol=1e-12)
 
 
+@pytest.mark.exhaustive
 def test_keys_auxiliary_outputs_and_model_state():
     key, steps = jax.random.key(3), 10
 
@@ -230,6 +233,7 @@ def test_complex_params_descend(links):
     assert_close(*results, rtol=1e-9)
 
 
+@pytest.mark.exhaustive
 def test_frozen_integer_and_function_leaves_pass_through():
     model = eqx.nn.MLP(2, "scalar", 3, 1, key=jax.random.key(0))
     tx = gradtx.chain(gradtx.freeze("layers/0"), gradtx.adamw(0.02))

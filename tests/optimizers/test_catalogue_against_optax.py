@@ -284,6 +284,7 @@ def last_of_each_name_by_default():
         yield pytest.param(name, options, id=name, marks=[pytest.mark.exhaustive] * (not quick))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:`optimistic_adam` is deprecated")
 @pytest.mark.parametrize(("name", "options"), list(last_of_each_name_by_default()))
 def test_options(name, options):
@@ -306,6 +307,7 @@ def test_a_delayed_rprop_is_optaxs_own():
     assert_close(outputs(ours, gradients), outputs(jitted(late), gradients), 1e-12)
 
 
+@pytest.mark.exhaustive
 def test_scale_by_muon_alone():
     grads = draw(0, float, {"wide": (25, 40), "square": (25, 25), "tall": (90, 9)})
     axes = dict.fromkeys(grads, optax.contrib.MuonDimensionNumbers())
@@ -313,6 +315,7 @@ def test_scale_by_muon_alone():
     assert_close(*(tx.update(grads, tx.init(grads))[0] for tx in pair), 0, 1e-11)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("reset", BOTH)
 def test_lookahead_with_paired_params_and_with_plain_ones(reset):
     def run(lib, params):
@@ -332,6 +335,7 @@ def test_lookahead_with_paired_params_and_with_plain_ones(reset):
     assert_close((params, state.slow), tuple(expected), 1e-9)
 
 
+@pytest.mark.exhaustive
 def test_private_aggregation_and_clipping_of_examples():
     grads = draw(1, float, {"b": (5, 3), "w": (5, 2, 3)})
 
@@ -349,6 +353,7 @@ def test_private_aggregation_and_clipping_of_examples():
     assert_close(results(gradtx), results(theirs), 1e-9)
 
 
+@pytest.mark.exhaustive
 def test_schedule_free_evaluation_point():
     def evaluated(lib):
         tx, params = lib.schedule_free_adamw(0.1), {"b1": jnp.ones(2), "z": jnp.arange(3.0)}

@@ -16,6 +16,7 @@ from tests.support import assert_close, draw, draws, jitted, outputs
 SHAPES = {"even": (136, 128), "odd": (131, 133), "long": (20_001,), "thin": (3, 3, 2048)}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.complex64])
 @pytest.mark.parametrize("name", ["lamb", "adafactor", "clip_by_global_norm"])
 def test_they_match_optax(name, dtype):
@@ -28,6 +29,7 @@ def test_they_match_optax(name, dtype):
     assert_close(ours, theirs, rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.exhaustive
 def test_their_derivatives_match_optax():
     params, grads, weights = (draw(seed, shapes={"w": (131, 136)}) for seed in range(3))
 

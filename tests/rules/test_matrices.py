@@ -79,6 +79,7 @@ def test_soap():
     assert_close(outputs(tx, GRADIENTS), expected, rtol=1e-9)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("optimizer", [gradtx.shampoo, gradtx.soap])
 def test_they_beat_tuned_adam_on_an_ill_conditioned_problem(optimizer):
     def stretch(seed):
@@ -140,6 +141,7 @@ def test_stacks_and_convolutions_are_seen_as_matrices(optimizer):
     assert_close(equinox["weight"].reshape(3, 8).T, last_update(tx, flat), rtol=1e-7)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("optimizer", MATRIX_OPTIMIZERS)
 def test_embeddings_and_stacked_biases_are_treated_as_vectors(optimizer):
     gradients = draws(11, float, {"embedding": (6, 3), "bias": (2, 3)})

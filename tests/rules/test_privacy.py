@@ -49,6 +49,7 @@ def test_integer_gradients_are_clipped_as_floats(clip):
     assert_close(clip(np.array([[3, 4], [6, 8]]), 1)[0], np.array([1.2, 1.6]))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "tx",
     [

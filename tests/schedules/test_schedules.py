@@ -55,6 +55,7 @@ def test_every_schedule_has_a_case():
     assert {name for name, _ in CASES + ONE_CYCLE} == SCHEDULES - others
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(("name", "args"), ONE_CYCLE)
 def test_one_cycle_matches_optax_and_takes_traced_numbers(name, args):
@@ -119,6 +120,7 @@ def test_a_staircase_drops_on_time_under_jit():
     assert jax.jit(lambda n: gradtx.exponential_decay(1.0, 41, 0.5, staircase=True)(n))(41) == 0.5
 
 
+@pytest.mark.exhaustive
 def test_no_warmup_starts_at_the_peak():
     for schedule in (
         gradtx.linear_schedule(0, 1, 0),
