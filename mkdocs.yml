@@ -1,6 +1,7 @@
 site_name: gradtx
 theme: readthedocs
 strict: true
+exclude_docs: "*.py"
 validation: { omitted_files: warn, anchors: warn }
 nav:
   - index.md
@@ -36,4 +37,5 @@ plugins:
             merge_init_into_class: true
             # The text of shared arguments is filled in at import.
             force_inspection: true
+            extensions: [docs/api_pages.py]
             docstring_options: { warn_unknown_params: false, warn_missing_types: false }

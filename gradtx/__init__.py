@@ -4,49 +4,18 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec
 
-from gradtx import arguments, docstrings, losses, numerics, projections, schedules, tree
-from gradtx.combinators import adaption as _adaption
-from gradtx.combinators import backtracking as _backtracking
-from gradtx.combinators import complex as _complex
-from gradtx.combinators import conditional as _conditional
+from gradtx import arguments, docstrings, numerics, schedules
 from gradtx.combinators import counts as _counts
-from gradtx.combinators import flat as _flat
 from gradtx.combinators import functions as _functions
-from gradtx.combinators import galore as _galore
-from gradtx.combinators import grafting as _grafting
 from gradtx.combinators import guards as _guards
-from gradtx.combinators import lookahead as _lookahead
-from gradtx.combinators import mechanic as _mechanic
-from gradtx.combinators import monitoring as _monitoring
 from gradtx.combinators import partition as _partition
-from gradtx.combinators import sam as _sam
-from gradtx.combinators import schedule_free as _schedule_free
 from gradtx.combinators import sharding as _sharding
-from gradtx.combinators import sophia as _sophia
 from gradtx.combinators import storage as _storage
-from gradtx.combinators import zoom as _zoom
 from gradtx.combinators.accumulate import MultiSteps
 from gradtx.combinators.chain import chain, named_chain
 from gradtx.combinators.functions import with_extra_args_support
 from gradtx.combinators.guards import skip_large_updates, skip_not_finite
-from gradtx.combinators.hyperparameters import (
-    get_hyperparameter,
-    hyperparameters,
-    set_hyperparameter,
-)
-from gradtx.combinators.linesearch import value_and_grad_from_state
-from gradtx.combinators.monitoring import measure_with_ema, snapshot
 from gradtx.combinators.partition import multi_transform, partition, selective_transform
-from gradtx.combinators.schedule_free import schedule_free_eval_params
-from gradtx.compat.helpers import (
-    init_empty_state,
-    safe_increment,
-    safe_norm,
-    safe_root_mean_squares,
-    scale_gradient,
-)
-from gradtx.compat.linear_algebra import matrix_inverse_pth_root, nnls, power_iteration
-from gradtx.compat.normal import multi_normal
 from gradtx.core.apply import apply_updates
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import data, required, static
@@ -59,27 +28,6 @@ from gradtx.core.step import apply_gradients
 from gradtx.core.storage.slots import Slot
 from gradtx.core.transformation import GradientTransformation
 from gradtx.core.trees.labels import by_path
-from gradtx.losses import (
-    convex_kl_divergence,
-    cosine_distance,
-    cosine_similarity,
-    ctc_loss,
-    ctc_loss_with_forward_probs,
-    generalized_kl_divergence,
-    hinge_loss,
-    huber_loss,
-    kl_divergence,
-    l2_loss,
-    log_cosh,
-    ntxent,
-    safe_softmax_cross_entropy,
-    sigmoid_binary_cross_entropy,
-    sigmoid_focal_loss,
-    smooth_labels,
-    softmax_cross_entropy,
-    softmax_cross_entropy_with_integer_labels,
-    squared_error,
-)
 from gradtx.optax_classes import (
     AdaptiveGradClipState,
     AddDecayedWeightsState,
@@ -126,60 +74,16 @@ from gradtx.optax_classes import (
     ZeroNansState,
     ZoomLinesearchInfo,
 )
-from gradtx.optimizers.adam import adam, adamw, amsgrad, nadam, nadamw, radam
-from gradtx.optimizers.adam_variants import (
-    acprop,
-    adabelief,
-    adamax,
-    adamaxw,
-    adan,
-    ademamix,
-    adopt,
-    simplified_ademamix,
-    yogi,
-)
-from gradtx.optimizers.classic import adadelta, adagrad, rmsprop, sgd
-from gradtx.optimizers.curvature import lbfgs, normalize, sophia
-from gradtx.optimizers.layerwise import adafactor, fromage, lamb, lars, novograd, sm3
-from gradtx.optimizers.matrices import galore, muon, shampoo, soap
-from gradtx.optimizers.noisy import dpsgd, noisy_sgd
-from gradtx.optimizers.optimistic import (
-    optimistic_adam,
-    optimistic_adam_v2,
-    optimistic_gradient_descent,
-)
-from gradtx.optimizers.parameter_free import cocob, dog, dowg, momo, momo_adam
-from gradtx.optimizers.rate_free import (
-    dadapt_adamw,
-    madgrad,
-    polyak_sgd,
-    prodigy,
-    schedule_free_adamw,
-    schedule_free_sgd,
-)
-from gradtx.optimizers.signs import lion, rprop, sign_sgd, signum
 from gradtx.pytrees.sparse import SparseRows
 from gradtx.rules import adam as _adam
-from gradtx.rules import adam_variants as _adam_variants
 from gradtx.rules import clipping as _clipping
 from gradtx.rules import decay as _decay
-from gradtx.rules import distance as _distance
-from gradtx.rules import dual_averaging as _dual_averaging
-from gradtx.rules import factored as _factored
 from gradtx.rules import layerwise as _layerwise
-from gradtx.rules import lbfgs as _lbfgs
 from gradtx.rules import moments as _moments
 from gradtx.rules import momentum as _momentum
-from gradtx.rules import muon as _muon
-from gradtx.rules import noise as _noise
 from gradtx.rules import parameters as _parameters
-from gradtx.rules import plateau as _plateau
 from gradtx.rules import rate_free as _rate_free
 from gradtx.rules import scaling as _scaling
-from gradtx.rules import shampoo as _shampoo
-from gradtx.rules import signs as _signs
-from gradtx.rules.matrices import DimensionNumbers
-from gradtx.rules.noise import per_example_global_norm_clip, per_example_layer_norm_clip
 from gradtx.rules.scaling import scale_by_learning_rate
 from gradtx.schedules import (
     Schedule,
@@ -202,15 +106,6 @@ from gradtx.schedules import (
     warmup_exponential_decay_schedule,
     warmup_inverse_sqrt_schedule,
     warmup_stable_decay_schedule,
-)
-from gradtx.tree import (
-    bias_correction,
-    global_norm,
-    incremental_update,
-    periodic_update,
-    update_infinity_moment,
-    update_moment,
-    update_moment_per_elem_norm,
 )
 from gradtx.typing import (
     ArrayTree,
@@ -237,58 +132,30 @@ def _typed(cls: Callable[_P, Any]) -> Callable[_P, GradientTransformation]:
 
 
 across_shards = _typed(_sharding.across_shards)
-adapt_learning_rate = _typed(_adaption.adapt_learning_rate)
 adaptive_grad_clip = _typed(_clipping.adaptive_grad_clip)
 add_decayed_weights = _typed(_decay.add_decayed_weights)
-add_noise = _typed(_noise.add_noise)
 apply_every = _typed(_momentum.apply_every)
 apply_if_finite = _typed(_guards.apply_if_finite)
 average_params = _typed(_parameters.average_params)
-cautious = _typed(_grafting.cautious)
 centralize = _typed(_layerwise.centralize)
 clip = _typed(_clipping.clip)
 clip_by_block_rms = _typed(_clipping.clip_by_block_rms)
 clip_by_global_norm = _typed(_clipping.clip_by_global_norm)
-conditionally_mask = _typed(_conditional.conditionally_mask)
-conditionally_transform = _typed(_conditional.conditionally_transform)
 conjugate = _typed(_scaling.conjugate)
 count_per_leaf = _typed(_counts.count_per_leaf)
-differentially_private_aggregate = _typed(_noise.differentially_private_aggregate)
 ema = _typed(_momentum.ema)
-flatten = _typed(_flat.flatten)
 freeze = _typed(_partition.freeze)
-graft = _typed(_grafting.graft)
-hutchinson_estimator_diag_hessian = _typed(_sophia.hutchinson_estimator_diag_hessian)
 identity = _typed(_scaling.identity)
 keep_params_nonnegative = _typed(_parameters.keep_params_nonnegative)
-lookahead = _typed(_lookahead.lookahead)
 masked = _typed(_partition.masked)
-mechanize = _typed(_mechanic.mechanize)
-monitor = _typed(_monitoring.monitor)
 normalize_by_update_norm = _typed(_clipping.normalize_by_update_norm)
 offload_state = _typed(_storage.offload_state)
 quantize_state = _typed(_storage.quantize_state)
-reduce_on_plateau = _typed(_plateau.reduce_on_plateau)
-sam = _typed(_sam.sam)
 scale = _typed(_scaling.scale)
-scale_by_acprop = _typed(_adam_variants.scale_by_acprop)
 scale_by_adadelta = _typed(_moments.scale_by_adadelta)
 scale_by_adam = _typed(_adam.scale_by_adam)
-scale_by_adamax = _typed(_adam_variants.scale_by_adamax)
-scale_by_adan = _typed(_adam_variants.scale_by_adan)
-scale_by_ademamix = _typed(_adam_variants.scale_by_ademamix)
-scale_by_adopt = _typed(_adam_variants.scale_by_adopt)
 scale_by_amsgrad = _typed(_adam.scale_by_amsgrad)
-scale_by_backtracking_linesearch = _typed(_backtracking.scale_by_backtracking_linesearch)
-scale_by_belief = _typed(_adam_variants.scale_by_belief)
-scale_by_cocob = _typed(_distance.scale_by_cocob)
 scale_by_distance_over_gradients = _typed(_rate_free.scale_by_distance_over_gradients)
-scale_by_factored_rms = _typed(_factored.scale_by_factored_rms)
-scale_by_galore = _typed(_galore.scale_by_galore)
-scale_by_lbfgs = _typed(_lbfgs.scale_by_lbfgs)
-scale_by_lion = _typed(_signs.scale_by_lion)
-scale_by_madgrad = _typed(_dual_averaging.scale_by_madgrad)
-scale_by_muon = _typed(_muon.scale_by_muon)
 scale_by_novograd = _typed(_layerwise.scale_by_novograd)
 scale_by_optimistic_gradient = _typed(_momentum.scale_by_optimistic_gradient)
 scale_by_param_block_norm = _typed(_layerwise.scale_by_param_block_norm)
@@ -296,22 +163,12 @@ scale_by_param_block_rms = _typed(_layerwise.scale_by_param_block_rms)
 scale_by_polyak = _typed(_rate_free.scale_by_polyak)
 scale_by_radam = _typed(_adam.scale_by_radam)
 scale_by_rms = _typed(_moments.scale_by_rms)
-scale_by_rprop = _typed(_signs.scale_by_rprop)
 scale_by_rss = _typed(_moments.scale_by_rss)
 scale_by_schedule = _typed(_scaling.scale_by_schedule)
-scale_by_shampoo = _typed(_shampoo.scale_by_shampoo)
-scale_by_sign = _typed(_signs.scale_by_sign)
-scale_by_simplified_ademamix = _typed(_adam_variants.scale_by_simplified_ademamix)
-scale_by_sm3 = _typed(_factored.scale_by_sm3)
-scale_by_soap = _typed(_shampoo.scale_by_soap)
 scale_by_stddev = _typed(_moments.scale_by_stddev)
 scale_by_trust_ratio = _typed(_layerwise.scale_by_trust_ratio)
-scale_by_yogi = _typed(_adam_variants.scale_by_yogi)
-scale_by_zoom_linesearch = _typed(_zoom.scale_by_zoom_linesearch)
-schedule_free = _typed(_schedule_free.schedule_free)
 set_to_zero = _typed(_scaling.set_to_zero)
 shard_state = _typed(_sharding.shard_state)
-split_real_and_imaginary = _typed(_complex.split_real_and_imaginary)
 stateless = _typed(_functions.stateless)
 stateless_with_tree_map = _typed(_functions.stateless_with_tree_map)
 stochastic_rounding = _typed(_storage.stochastic_rounding)
@@ -319,21 +176,196 @@ trace = _typed(_momentum.trace)
 zero_nans = _typed(_clipping.zero_nans)
 
 GradientTransformationExtraArgs = GradientTransformation
-MuonDimensionNumbers = GaLoreDimensionNumbers = DimensionNumbers
-safe_int32_increment = safe_increment
-tree_map_params = tree.map_params
 
 # These load at their first use, which keeps the import short.
 if TYPE_CHECKING:
-    from gradtx import contrib, dialects, meta, microbatching, second_order, transforms, tree_utils
+    from gradtx import (
+        contrib,
+        dialects,
+        losses,
+        meta,
+        microbatching,
+        projections,
+        second_order,
+        transforms,
+        tree,
+        tree_utils,
+    )
+    from gradtx.combinators import adaption as _adaption
+    from gradtx.combinators import backtracking as _backtracking
+    from gradtx.combinators import complex as _complex
+    from gradtx.combinators import conditional as _conditional
+    from gradtx.combinators import flat as _flat
+    from gradtx.combinators import galore as _galore
+    from gradtx.combinators import grafting as _grafting
+    from gradtx.combinators import lookahead as _lookahead
+    from gradtx.combinators import mechanic as _mechanic
+    from gradtx.combinators import monitoring as _monitoring
+    from gradtx.combinators import sam as _sam
+    from gradtx.combinators import schedule_free as _schedule_free
+    from gradtx.combinators import sophia as _sophia
+    from gradtx.combinators import zoom as _zoom
+    from gradtx.combinators.hyperparameters import (
+        get_hyperparameter,
+        hyperparameters,
+        set_hyperparameter,
+    )
+    from gradtx.combinators.linesearch import value_and_grad_from_state
+    from gradtx.combinators.monitoring import measure_with_ema, snapshot
+    from gradtx.combinators.schedule_free import schedule_free_eval_params
+    from gradtx.compat.helpers import (
+        init_empty_state,
+        safe_increment,
+        safe_norm,
+        safe_root_mean_squares,
+        scale_gradient,
+    )
+    from gradtx.compat.linear_algebra import matrix_inverse_pth_root, nnls, power_iteration
+    from gradtx.compat.normal import multi_normal
     from gradtx.interop import convert_state, from_optax, from_torch, to_optax
+    from gradtx.losses import (
+        convex_kl_divergence,
+        cosine_distance,
+        cosine_similarity,
+        ctc_loss,
+        ctc_loss_with_forward_probs,
+        generalized_kl_divergence,
+        hinge_loss,
+        huber_loss,
+        kl_divergence,
+        l2_loss,
+        log_cosh,
+        ntxent,
+        safe_softmax_cross_entropy,
+        sigmoid_binary_cross_entropy,
+        sigmoid_focal_loss,
+        smooth_labels,
+        softmax_cross_entropy,
+        softmax_cross_entropy_with_integer_labels,
+        squared_error,
+    )
     from gradtx.microbatching import microbatch
+    from gradtx.optimizers.adam import adam, adamw, amsgrad, nadam, nadamw, radam
+    from gradtx.optimizers.adam_variants import (
+        acprop,
+        adabelief,
+        adamax,
+        adamaxw,
+        adan,
+        ademamix,
+        adopt,
+        simplified_ademamix,
+        yogi,
+    )
+    from gradtx.optimizers.classic import adadelta, adagrad, rmsprop, sgd
+    from gradtx.optimizers.curvature import lbfgs, normalize, sophia
+    from gradtx.optimizers.layerwise import adafactor, fromage, lamb, lars, novograd, sm3
+    from gradtx.optimizers.matrices import galore, muon, shampoo, soap
+    from gradtx.optimizers.noisy import dpsgd, noisy_sgd
+    from gradtx.optimizers.optimistic import (
+        optimistic_adam,
+        optimistic_adam_v2,
+        optimistic_gradient_descent,
+    )
+    from gradtx.optimizers.parameter_free import cocob, dog, dowg, momo, momo_adam
+    from gradtx.optimizers.rate_free import (
+        dadapt_adamw,
+        madgrad,
+        polyak_sgd,
+        prodigy,
+        schedule_free_adamw,
+        schedule_free_sgd,
+    )
+    from gradtx.optimizers.signs import lion, rprop, sign_sgd, signum
+    from gradtx.rules import adam_variants as _adam_variants
+    from gradtx.rules import distance as _distance
+    from gradtx.rules import dual_averaging as _dual_averaging
+    from gradtx.rules import factored as _factored
+    from gradtx.rules import lbfgs as _lbfgs
+    from gradtx.rules import muon as _muon
+    from gradtx.rules import noise as _noise
+    from gradtx.rules import plateau as _plateau
+    from gradtx.rules import shampoo as _shampoo
+    from gradtx.rules import signs as _signs
+    from gradtx.rules.matrices import DimensionNumbers
+    from gradtx.rules.noise import per_example_global_norm_clip, per_example_layer_norm_clip
     from gradtx.summaries.overview import summary
     from gradtx.summaries.table import Summary
+    from gradtx.tree import (
+        bias_correction,
+        global_norm,
+        incremental_update,
+        periodic_update,
+        update_infinity_moment,
+        update_moment,
+        update_moment_per_elem_norm,
+    )
+
+    adapt_learning_rate = _typed(_adaption.adapt_learning_rate)
+    add_noise = _typed(_noise.add_noise)
+    cautious = _typed(_grafting.cautious)
+    conditionally_mask = _typed(_conditional.conditionally_mask)
+    conditionally_transform = _typed(_conditional.conditionally_transform)
+    differentially_private_aggregate = _typed(_noise.differentially_private_aggregate)
+    flatten = _typed(_flat.flatten)
+    graft = _typed(_grafting.graft)
+    hutchinson_estimator_diag_hessian = _typed(_sophia.hutchinson_estimator_diag_hessian)
+    lookahead = _typed(_lookahead.lookahead)
+    mechanize = _typed(_mechanic.mechanize)
+    monitor = _typed(_monitoring.monitor)
+    reduce_on_plateau = _typed(_plateau.reduce_on_plateau)
+    sam = _typed(_sam.sam)
+    scale_by_acprop = _typed(_adam_variants.scale_by_acprop)
+    scale_by_adamax = _typed(_adam_variants.scale_by_adamax)
+    scale_by_adan = _typed(_adam_variants.scale_by_adan)
+    scale_by_ademamix = _typed(_adam_variants.scale_by_ademamix)
+    scale_by_adopt = _typed(_adam_variants.scale_by_adopt)
+    scale_by_backtracking_linesearch = _typed(_backtracking.scale_by_backtracking_linesearch)
+    scale_by_belief = _typed(_adam_variants.scale_by_belief)
+    scale_by_cocob = _typed(_distance.scale_by_cocob)
+    scale_by_factored_rms = _typed(_factored.scale_by_factored_rms)
+    scale_by_galore = _typed(_galore.scale_by_galore)
+    scale_by_lbfgs = _typed(_lbfgs.scale_by_lbfgs)
+    scale_by_lion = _typed(_signs.scale_by_lion)
+    scale_by_madgrad = _typed(_dual_averaging.scale_by_madgrad)
+    scale_by_muon = _typed(_muon.scale_by_muon)
+    scale_by_rprop = _typed(_signs.scale_by_rprop)
+    scale_by_shampoo = _typed(_shampoo.scale_by_shampoo)
+    scale_by_sign = _typed(_signs.scale_by_sign)
+    scale_by_simplified_ademamix = _typed(_adam_variants.scale_by_simplified_ademamix)
+    scale_by_sm3 = _typed(_factored.scale_by_sm3)
+    scale_by_soap = _typed(_shampoo.scale_by_soap)
+    scale_by_yogi = _typed(_adam_variants.scale_by_yogi)
+    scale_by_zoom_linesearch = _typed(_zoom.scale_by_zoom_linesearch)
+    schedule_free = _typed(_schedule_free.schedule_free)
+    split_real_and_imaginary = _typed(_complex.split_real_and_imaginary)
+
+    MuonDimensionNumbers = GaLoreDimensionNumbers = DimensionNumbers
+    safe_int32_increment = safe_increment
+    tree_map_params = tree.map_params
 else:
-    _HOMES = dict.fromkeys(("convert_state", "from_optax", "from_torch", "to_optax"), "interop")
-    _HOMES |= {"microbatch": "microbatching", "summary": "summaries.overview"}
-    _HOMES |= {"Summary": "summaries.table"}
+    _MODULES = (
+        *("contrib", "dialects", "losses", "meta", "microbatching", "projections", "second_order"),
+        *("transforms", "tree", "tree_utils"),
+    )
+    # Where the other names are looked for, with the most used first.
+    _HOMES = """
+        optimizers.adam optimizers.classic losses tree combinators.hyperparameters compat.helpers
+        optimizers.adam_variants optimizers.layerwise optimizers.signs optimizers.matrices
+        optimizers.curvature optimizers.noisy optimizers.optimistic optimizers.parameter_free
+        optimizers.rate_free compat.linear_algebra compat.normal
+        rules.adam_variants rules.distance rules.dual_averaging rules.factored rules.lbfgs
+        rules.matrices rules.muon rules.noise rules.plateau rules.shampoo rules.signs
+        combinators.adaption combinators.backtracking combinators.complex combinators.conditional
+        combinators.flat combinators.galore combinators.grafting combinators.linesearch
+        combinators.lookahead combinators.mechanic combinators.monitoring combinators.sam
+        combinators.schedule_free combinators.sophia combinators.zoom interop microbatching
+        summaries.overview summaries.table
+    """
+    _OTHER_NAMES = {"safe_int32_increment": "safe_increment", "tree_map_params": "map_params"}
+    _OTHER_NAMES |= dict.fromkeys(
+        ("MuonDimensionNumbers", "GaLoreDimensionNumbers"), "DimensionNumbers"
+    )
 
     def __getattr__(name: str) -> Any:
         if name in ("assignment", "experimental", "perturbations"):
@@ -343,8 +375,17 @@ else:
             )
         if name not in __all__:
             raise AttributeError(f"module 'gradtx' has no attribute {name!r}")
-        module = importlib.import_module(f"gradtx.{_HOMES.get(name, name)}")
-        return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
+        if name in _MODULES:
+            return importlib.import_module(f"gradtx.{name}")
+        own = _OTHER_NAMES.get(name, name)
+        for home in _HOMES.split():
+            module = importlib.import_module(f"gradtx.{home}")
+            item = getattr(module, own, None)
+            is_defined_here = getattr(item, "__module__", None) == module.__name__
+            if is_defined_here or own in getattr(module, "__all__", ()):
+                docstrings.complete({name: item, "__all__": [name]}, **arguments.SHARED)
+                return globals().setdefault(name, item)
+        raise AttributeError(f"gradtx lists {name!r}, but none of its modules has it.")
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -1,5 +1,6 @@
 """Completes docstrings at import, so that the text of a shared argument is written once."""
 
+import functools
 import inspect
 import re
 import textwrap
@@ -21,19 +22,19 @@ def complete(namespace: Mapping[str, Any], **shared: str) -> None:
 
     One that makes a transformation or a schedule also gets its "Returns".
     """
-    lines = {name: _wrapped(f"{name}: {text}") for name, text in shared.items()}
     for name in namespace["__all__"]:
         item = namespace.get(name)
         is_ours = callable(item) and getattr(item, "__module__", "").startswith("gradtx.")
         if is_ours and (inspect.isfunction(item) or isinstance(item, type)) and item.__doc__:
             text = _with_arguments(
-                inspect.cleandoc(item.__doc__) + "\n", _argument_names(item), lines
+                inspect.cleandoc(item.__doc__) + "\n", _argument_names(item), shared
             )
             if "\nReturns:\n" not in text and (returns := _returns(item)):
                 text = _inserted(text, _LAST_SECTION, f"Returns:\n    {returns}")
             item.__doc__ = text
 
 
+@functools.cache
 def _wrapped(line: str) -> str:
     if len(line) <= 92:
         return f"    {line}"
@@ -60,7 +61,7 @@ def _with_arguments(text: str, names: list[str], shared: Mapping[str, str]) -> s
     own = {match[1]: match[0] for match in _ARGUMENT.finditer(section[1])} if section else {}
     if not any(name in shared and name not in own for name in names):
         return text
-    lines = {name: shared[name] for name in names if name in shared} | own
+    lines = {k: _wrapped(f"{k}: {shared[k]}") for k in names if k in shared and k not in own} | own
     ordered = [lines[name] for name in dict.fromkeys([*names, *own]) if name in lines]
     return _inserted(_ARGS.sub("", text), _LATER_SECTION, "\n".join(["Args:", *ordered]))
 

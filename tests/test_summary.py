@@ -11,7 +11,7 @@ import pytest
 
 import gradtx
 from gradtx.dialects import libtorch, torch
-from tests.contract.catalogue import TRANSFORMATIONS, for_each, has_link, is_noisy
+from tests.contract.catalogue import REPRESENTATIVES, TRANSFORMATIONS, for_each, has_link, is_noisy
 from tests.support import ROOT, draw, draws, outputs
 
 PARAMS = draw(0)
@@ -89,7 +89,7 @@ def test_no_rule_decays_unnoticed(tx):
     assert names_where(tx, "decays") == moving
 
 
-@exhaustive_catalogue
+@for_each(REPRESENTATIVES, quick=())
 def test_what_is_called_frozen_after_set_to_zero_does_not_move(tx):
     tx = tx if any(link.per_example for link in tx.walk()) else gradtx.chain(ZERO, tx)
     if not names_where(tx, "frozen", None):

@@ -8,6 +8,7 @@
 | stores whatever goes into a plain sum | `squares_along`, `fused_reduce` |
 | repeats a quantized slot's encoding for each of its readers | `in_a_branch` |
 | copies a history to write one row of it | `appending` |
+| stores a masked array before it sums it | `masked_sum_or_gather` |
 | hangs on several batched decompositions at once | `decompose`, `one_after_another` |
 """
 
@@ -20,9 +21,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Var, jaxpr_as_fun
 
-from gradtx.backend.lowering import identity
+from gradtx.backend.lowering import extend, identity
 from gradtx.backend.shards import may_be_split
 
 _SMALL_LEAF = 16_384
@@ -127,12 +127,12 @@ def _written_last(step: Callable[[Arrays], Arrays], slots: Arrays) -> Arrays:
     """`step(slots)`, with each slot's new value after the other results that read its old one."""
     program, shapes = jax.make_jaxpr(step, return_shape=True)(slots)
     jaxpr, treedef = program.jaxpr, jax.tree.structure(shapes)
-    new = jax.tree.unflatten(treedef, jaxpr_as_fun(program)(*jax.tree.leaves(slots)))
+    new = jax.tree.unflatten(treedef, extend().core.jaxpr_as_fun(program)(*jax.tree.leaves(slots)))
     inputs = jax.tree.unflatten(jax.tree.structure(slots), jaxpr.invars)
     outputs: dict[str, Any] = {
         name: var
         for name, var in jax.tree.unflatten(treedef, jaxpr.outvars).items()
-        if isinstance(var, Var) and (name in slots or not jnp.ndim(new[name]))
+        if isinstance(var, extend().core.Var) and (name in slots or not jnp.ndim(new[name]))
     }
     ordered = {}
     for name in (name for name in outputs if name in slots and outputs[name].aval.shape):
@@ -144,11 +144,11 @@ def _written_last(step: Callable[[Arrays], Arrays], slots: Arrays) -> Arrays:
     return new | ordered
 
 
-def _readers(jaxpr: Any, sources: Iterable[Var]) -> set[Var]:
+def _readers(jaxpr: Any, sources: Iterable[Any]) -> set[Any]:
     """The variables that depend on `sources`, and those themselves."""
     found = set(sources)
     for eqn in jaxpr.eqns:
-        if any(isinstance(var, Var) and var in found for var in eqn.invars):
+        if any(isinstance(var, extend().core.Var) and var in found for var in eqn.invars):
             found.update(eqn.outvars)
     return found
 
@@ -241,6 +241,23 @@ def fused_reduce(*reductions: tuple[Array, Any, Any], axes: Iterable[int]) -> Se
 
     together = functools.partial(lax.reduce, arrays, typed, combine, dimensions)
     return lax.platform_dependent(cpu=lambda: tuple(together()), default=apart)
+
+
+def masked_sum_or_gather(
+    x: Array, less: Any, mask: Array, indices: Array, axes: tuple[int, ...]
+) -> Array:
+    """The one element of x − less along `axes` that `mask` marks, and that `indices` names."""
+
+    def summed() -> Array:
+        return jnp.where(mask, x - less, 0).sum(axes)
+
+    def gathered() -> Array:
+        return (jnp.take_along_axis(x, indices % x.shape[axes[0]], axes[0]) - less).squeeze(axes)
+
+    # With several devices, a gather might bring a split axis together.
+    if len(axes) != 1 or not x.size or jax.device_count() > 1:
+        return summed()
+    return lax.platform_dependent(cpu=gathered, default=summed)
 
 
 # Matrix decompositions

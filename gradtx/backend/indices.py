@@ -5,22 +5,29 @@ with the values. JAX's one dtype without arithmetic is that of random keys, so t
 a dtype. Its name shows in JAX's error, and says what to do.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.random import define_prng_impl
+
+from gradtx.backend.lowering import extend
 
 _ADVICE = "row numbers of a SparseRows: use gradtx.tree, its .rows and .values, or .todense()"
 _NOT_RANDOM: dict[str, Any] = dict.fromkeys(("seed", "split", "random_bits", "fold_in"))
-_IMPL = define_prng_impl(key_shape=(1,), name="gradtx_rows", tag=_ADVICE, **_NOT_RANDOM)
+
+
+@functools.cache
+def _impl() -> Any:
+    define = extend().random.define_prng_impl
+    return define(key_shape=(1,), name="gradtx_rows", tag=_ADVICE, **_NOT_RANDOM)
 
 
 def sealed(indices: Any) -> Any:
     """An array of integers, closed to arithmetic."""
     limits = jnp.iinfo(jnp.int32)
     indices = jnp.asarray(indices).astype(int).clip(limits.min, limits.max).astype(jnp.int32)
-    return jax.random.wrap_key_data(indices.astype(jnp.uint32)[..., None], impl=_IMPL)
+    return jax.random.wrap_key_data(indices.astype(jnp.uint32)[..., None], impl=_impl())
 
 
 def unsealed(x: Any) -> Any:

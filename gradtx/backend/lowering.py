@@ -1,18 +1,26 @@
 """Operations that return their input, and lower to a hint for one platform's compiler."""
 
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 Lowering = Callable[[Array], Array]
 
 
-def identity(name: str, default: Lowering = lambda x: x, **platforms: Lowering) -> Primitive:
+def extend() -> Any:
+    """`jax.extend`, which is loaded at its first use, since it is slow to import."""
+    import jax.extend
+
+    return jax.extend
+
+
+def identity(name: str, default: Lowering = lambda x: x, **platforms: Lowering) -> Any:
     # `lax.platform_dependent` would do, but takes JAX 0.10 two conditionals for each array.
-    primitive = Primitive(name)
+    primitive = type(jax.lax.add_p)(name)  # `Primitive`, without loading `extend`
     primitive.def_impl(jnp.asarray)
     primitive.def_abstract_eval(lambda x: x)
     batching.defvectorized(primitive)

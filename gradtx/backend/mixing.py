@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Literal, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
+
+from gradtx.backend.lowering import extend
 
 _ELEMENTWISE_NAMES = """
 abs acos acosh add and asin asinh atan atan2 atanh batched bessel_i0e bessel_i1e
@@ -65,7 +66,11 @@ class _Reader(NamedTuple):
         known = dict(zip(jaxpr.invars, kinds, strict=True))
 
         def read(var: Any) -> _Kind:
-            return _Kind.WHOLE if isinstance(var, Literal) else known.get(var, _Kind.WHOLE)
+            return (
+                _Kind.WHOLE
+                if isinstance(var, extend().core.Literal)
+                else known.get(var, _Kind.WHOLE)
+            )
 
         for eqn in jaxpr.eqns:
             known |= zip(eqn.outvars, self.outputs(eqn, list(map(read, eqn.invars))), strict=True)
@@ -77,7 +82,7 @@ class _Reader(NamedTuple):
             return [_Kind.WHOLE] * len(eqn.outvars)
         if eqn.params.get("name") == "false_after":  # which only orders the work
             return [_Kind.WHOLE]
-        inner: list[Any] = list(jaxprs_in_params(eqn.params))
+        inner: list[Any] = list(extend().core.jaxprs_in_params(eqn.params))
         if name in _CALLS:
             choice = kinds.pop(0) if name == "cond" else _Kind.WHOLE
             results = [self.results(jaxpr, kinds) for jaxpr in inner]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gradtx.backend.flax_boxes import is_variable
-from gradtx.core.protocol import CLASSES
+from gradtx.core.protocol import known_classes
 from gradtx.core.storage.records import stored_like
 from gradtx.core.trees.layout import Layout, Path
 
@@ -18,17 +18,19 @@ INNER_COUNTS = {"MultiSteps": "gradient_step", "apply_if_finite": "applied", "co
 
 def link_name(key: Any) -> str:
     """The name of the link that has this key. A second `trace` has the key `trace_2`."""
-    return key if key in CLASSES else re.sub(r"_\d+$", "", str(key))
+    return key if key in known_classes() else re.sub(r"_\d+$", "", str(key))
 
 
 def is_group(key: Any, value: Any) -> bool:
     """Whether a value in `links` holds several entries, though it may bear a link's name."""
     if not isinstance(value, dict):
         return False
-    if (cls := CLASSES.get(link_name(key))) is None or cls.stateful is False:
+    if (cls := known_classes().get(link_name(key))) is None or cls.stateful is False:
         return True
     nested = {
-        k for k, x in value.items() if link_name(k) in CLASSES and isinstance(x, dict | tuple)
+        k
+        for k, x in value.items()
+        if link_name(k) in known_classes() and isinstance(x, dict | tuple)
     }
     # `trace` has a slot of its own name, so a group of that name makes three in a row.
     is_thrice = list(value) == [key] and isinstance(value[key], dict) and list(value[key]) == [key]

@@ -8,6 +8,9 @@ needs a conditional around the first phase only.
 
 from __future__ import annotations
 
+import functools
+import importlib
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -25,8 +28,17 @@ if TYPE_CHECKING:
     from gradtx.core.effects import Effect
     from gradtx.core.plan import Plan
 
-CLASSES: dict[str, type[Transformation]] = {}
-"""Every class of transformation, by the names that its entry in a state may have."""
+_CLASSES: dict[str, type[Transformation]] = {}
+
+
+@functools.cache
+def known_classes() -> Mapping[str, type[Transformation]]:
+    """Every class of transformation, by the names that its entry in a state may have."""
+    # A restored state may have entries of classes that nothing has imported yet.
+    for package in "gradtx.rules", "gradtx.combinators":
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+            importlib.import_module(f"{package}.{module.name}")
+    return _CLASSES
 
 
 class Node(NamedTuple):
@@ -83,7 +95,7 @@ class Transformation(Module):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        CLASSES[cls._class_name] = CLASSES[cls.__name__] = cls
+        _CLASSES[cls._class_name] = _CLASSES[cls.__name__] = cls
 
     @property
     def updates_state(self) -> bool:

@@ -22,7 +22,7 @@ from gradtx.core.module.base import data, required, stable_method, static
 from gradtx.core.module.hyper import has_functions, with_arrays
 from gradtx.core.paired import is_pair, trained_half, update_pair
 from gradtx.core.plan import Plan
-from gradtx.core.protocol import CLASSES, Node, Transformation
+from gradtx.core.protocol import Node, Transformation, known_classes
 from gradtx.core.state import State, as_state, counts, is_state
 from gradtx.core.storage.quantized import SMALLEST_LEAF
 from gradtx.core.trees.layout import Layout, Leaves, Path
@@ -331,7 +331,7 @@ def as_transformation(tx: Any) -> GradientTransformation:
         raise ValueError(f"must be a transformation or an (init, update) pair, got {tx!r}.{advice}")
     # Its params are a pair and its gradient is not, which no other link could work with.
     if arguments := optax_traits.lookahead_arguments(pair[1]):
-        return cast(Any, CLASSES["lookahead"])(**arguments)
+        return cast(Any, known_classes()["lookahead"])(**arguments)
     owner: Any = getattr(pair[1], "__self__", None)
     is_ours = isinstance(owner, GradientTransformation) and tuple(pair) == tuple(owner)
     return owner if is_ours else Foreign(*pair)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradtx.losses.inputs import Axis, beside, floats, masked, weighted
+from gradtx.losses.inputs import Axis, beside, floats, masked
 
 
 def _pair(log_predictions: ArrayLike, targets: ArrayLike, name: str) -> tuple[Array, Array]:
@@ -32,9 +32,11 @@ def kl_divergence(
         0.693
     """
     log_q, p = _pair(log_predictions, targets, "kl_divergence")
-    mask = _as_bools(where)
-    p = masked(p, mask)
-    return (p * jnp.log(jnp.where(p == 0, 1, p)) - weighted(p, masked(log_q, mask))).sum(axis)
+    return _kl_terms(log_q, masked(p, _as_bools(where))).sum(axis)
+
+
+def _kl_terms(log_q: Array, p: Array) -> Array:
+    return p * jnp.where(p == 0, 0, jnp.log(jnp.where(p == 0, 1, p)) - log_q)
 
 
 def kl_divergence_with_log_targets(
@@ -69,5 +71,5 @@ def generalized_kl_divergence(
     """
     log_q, p = _pair(log_predictions, targets, "generalized_kl_divergence")
     mask = _as_bools(where)
-    surplus = jnp.exp(masked(log_q, mask, -jnp.inf)) - masked(p, mask)
-    return kl_divergence(log_q, p, axis, mask) + surplus.sum(axis)
+    log_q, p = masked(log_q, mask, -jnp.inf), masked(p, mask)
+    return (_kl_terms(log_q, p) + jnp.exp(log_q) - p).sum(axis)

@@ -96,8 +96,8 @@ def ntxent(embeddings: ArrayLike, labels: ArrayLike, temperature: ArrayLike = 0.
     scores = jnp.matmul(unit, unit.T, precision=precision) / temperature
     others = y[:, None] != y[None]
     pairs = ~others & ~jnp.eye(len(y), dtype=bool)
-    top = jax.lax.stop_gradient(scores).max(-1, keepdims=True, where=others, initial=-1e30)
-    rivals = top + shifted(scores, (1,), others)[1]
+    top, normalizer = shifted(scores, (1,), others)
+    rivals = jnp.maximum(top, -1e30) + normalizer
     return masked(jax.nn.softplus(rivals - scores), pairs).sum() / jnp.maximum(pairs.sum(), 1)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from gradtx.backend.cpu import masked_sum_or_gather
 from gradtx.backend.shards import explicit_spec, resharded
 from gradtx.numerics import widen
 
@@ -81,8 +82,8 @@ def class_numbers(x: Array, labels: ArrayLike, axes: tuple[int, ...], what: str)
     return jnp.expand_dims(y, axes)
 
 
-def chosen(x: Array, labels: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    """A mask of each example's class, and 0 for each example, or NaN if its label is no class.
+def chosen(x: Array, labels: Array, axes: tuple[int, ...], less: Any = 0) -> tuple[Array, Array]:
+    """Each example's x − less for its class, or NaN if its label is no class, and a mask of those.
 
     Unlike an index, a mask lets each device keep its share of the classes.
     """
@@ -94,7 +95,8 @@ def chosen(x: Array, labels: Array, axes: tuple[int, ...]) -> tuple[Array, Array
         numbers = resharded(numbers, [s if n in axes else None for n, s in enumerate(spec)], x)
     labels = labels.astype(numbers.dtype)
     invalid = jnp.where((labels >= -classes) & (labels < classes), 0, jnp.nan).astype(x.dtype)
-    return (numbers == labels) | (numbers - classes == labels), invalid.squeeze(axes)
+    mask = (numbers == labels) | (numbers - classes == labels)
+    return masked_sum_or_gather(x, less, mask, labels, axes) + invalid.squeeze(axes), mask
 
 
 def as_mask(x: Array, where: Any, axes: tuple[int, ...]) -> Array | None:
@@ -110,19 +112,18 @@ def masked(x: Array, where: Array | None, fill: float = 0.0) -> Array:
 
 
 def shifted(logits: Array, axes: tuple[int, ...], where: Array | None) -> tuple[Array, Array]:
-    """The logits less their maximum, and their logsumexp then. That is 0 if all are masked."""
+    """The logits' maximum, and their logsumexp without it. That is 0 if all are masked."""
     logits = masked(logits, where, -jnp.inf)
     top = jax.lax.stop_gradient(logits).max(
         axes, keepdims=True, initial=jnp.finfo(logits.dtype).min
     )
-    below = logits - top
-    total = jnp.exp(below).sum(axes, keepdims=True)
-    return below, jnp.log(jnp.where(total == 0, 1, total))
+    total = jnp.exp(logits - top).sum(axes, keepdims=True)
+    return top, jnp.log(jnp.where(total == 0, 1, total))
 
 
 def log_softmax(logits: Array, axes: tuple[int, ...], where: Array | None = None) -> Array:
-    below, normalizer = shifted(logits, axes, where)
-    return below - normalizer
+    top, normalizer = shifted(logits, axes, where)
+    return masked(logits, where, -jnp.inf) - top - normalizer
 
 
 def weighted(weight: Array, x: Array) -> Array:

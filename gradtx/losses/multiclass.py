@@ -85,10 +85,10 @@ def softmax_cross_entropy_with_integer_labels(
     name = "softmax_cross_entropy_with_integer_labels"
     x = floats(logits, f"{name}: logits")
     axes = class_axes(x, axis)
-    is_label, invalid = chosen(x, class_numbers(x, labels, axes, f"{name}: labels"), axes)
-    mask = as_mask(x, where, axes)
-    below, normalizer = shifted(x, axes, mask)
-    loss = normalizer.squeeze(axes) - jnp.where(is_label, below, 0).sum(axes) + invalid
+    y, mask = class_numbers(x, labels, axes, f"{name}: labels"), as_mask(x, where, axes)
+    top, normalizer = shifted(x, axes, mask)
+    own, _ = chosen(masked(x, mask, -jnp.inf), y, axes, less=top)
+    loss = normalizer.squeeze(axes) - own
     return loss if mask is None else jnp.where(jnp.broadcast_to(mask, x.shape).any(axes), loss, 0)
 
 
@@ -125,8 +125,7 @@ def _with_label(scores: ArrayLike, labels: ArrayLike, name: str) -> tuple[Array,
     """The scores, that of each example's class, and the mask of that class."""
     x = floats(jnp.asarray(scores) * 1.0, f"{name}: scores")
     axes = (x.ndim - 1,)
-    is_label, invalid = chosen(x, class_numbers(x, labels, axes, f"{name}: labels"), axes)
-    return x, jnp.where(is_label, x, 0).sum(-1) + invalid, is_label
+    return x, *chosen(x, class_numbers(x, labels, axes, f"{name}: labels"), axes)
 
 
 def multiclass_hinge_loss(scores: ArrayLike, labels: ArrayLike) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -61,7 +62,9 @@ def huber_loss(
         Huber, 1964, https://doi.org/10.1214/aoms/1177703732
     """
     error = _errors(predictions, targets, "huber_loss")
-    slope = jnp.where(abs(error) > delta, jnp.where(error < 0, -jnp.asarray(delta), delta), error)
+    # Unlike that of `jnp.clip`, this derivative is finite for an infinite error.
+    error, bound = jnp.broadcast_arrays(error, jnp.asarray(delta, error.dtype))
+    slope = jax.lax.clamp(-bound, error, bound)
     return slope * (error - slope / 2)
 
 

@@ -2,10 +2,10 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
 from gradtx.core.leaf import Leaf
@@ -78,6 +78,7 @@ class scale_by_lbfgs(Rule):
             gamma = jnp.where(usable.any(), safe_divide(above, below), 1)
             gamma = jnp.where(tree.step == 1, 1 / jnp.maximum(safe_sqrt(sums["gg"]), 1), gamma)
         rho = safe_divide(1, jnp.where(usable, jnp.diag(sy), 0))
+        solve_triangular = jax.scipy.linalg.solve_triangular
         alpha = solve_triangular(rho[:, None] * sy, rho * sg, unit_diagonal=True)
         rest = alpha - rho * gamma * (yg - jnp.dot(yy, alpha, precision="highest"))
         of_s = solve_triangular(rho[:, None] * sy.T, rest, lower=True, unit_diagonal=True)

@@ -13,7 +13,7 @@ from jax.experimental.sparse import BCOO
 
 import gradtx
 from tests.checkpoints.stores import STORES
-from tests.contract.catalogue import every_rule
+from tests.contract.catalogue import every_rule_with_state
 from tests.support import AS_SHIPPED, assert_close, draw, draws, scan_train, stack, step, train
 
 SHAPES = {"b": (3,), "w": (64, 64)}
@@ -78,7 +78,7 @@ def test_a_tiny_element_beside_a_large_one_takes_no_giant_step():
     assert abs(params).max() < 2 * 5e-3
 
 
-@every_rule
+@every_rule_with_state
 @pytest.mark.exhaustive
 def test_every_transformation_stays_near_its_float32_run(tx):
     start, gradients = draw(0, shapes=SHAPES), stack(draws(4, shapes=SHAPES))

@@ -186,7 +186,7 @@ def test_meta_gradients_pass_through_the_params_but_not_through_16_bit_slots():
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("seed", range(3))
-def test_a_transformer_ends_within_one_percent_of_float32(seed):
-    exact = held_out_loss(lambda tx: tx, np.float32, seed)
-    assert held_out_loss(gradtx.stochastic_rounding, BF16, seed) < 1.01 * exact
+def test_a_transformer_ends_within_one_percent_of_float32():
+    """The benchmark's suite `quantized` has two more seeds."""
+    exact = held_out_loss(lambda tx: tx, np.float32, 0)
+    assert held_out_loss(gradtx.stochastic_rounding, BF16, 0) < 1.01 * exact

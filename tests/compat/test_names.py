@@ -3,6 +3,9 @@
 import enum
 import importlib
 import inspect
+import pickle
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -128,3 +131,17 @@ def test_projections_and_their_derivatives(name, size):
         return jax.jvp(lambda x: project(x, *arguments), (X,), (draw(2, float),))
 
     assert_close(result(getattr(gradtx.projections, name)), result(theirs), 1e-10, 1e-13)
+
+
+def test_a_name_that_loads_late_is_the_one_that_a_type_checker_sees():
+    source, seen = inspect.getsource(gradtx), {"__name__": "seen"}
+    exec(source.replace("if TYPE_CHECKING:", "if True:"), seen)
+    assert [name for name in gradtx.__all__ if getattr(gradtx, name) is not seen[name]] == []
+
+
+@pytest.mark.exhaustive
+def test_a_new_process_reads_a_pickled_state_of_a_rule_that_it_has_not_loaded():
+    state = gradtx.madgrad(0.1).init({"x0": np.ones(2)})
+    script = "import pickle, sys; print(list(pickle.load(sys.stdin.buffer).x0))"
+    output = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(state))
+    assert output.strip() == b"['x0']"

@@ -1,9 +1,10 @@
 """Finds every public transformation, and builds it from the names of its required arguments.
 
-A test takes its `tx` from one of three marks:
+A test takes its `tx` from one of these marks:
 
 - `every_transformation`: all of them. For checks that compile little or nothing.
 - `every_rule`: enough of them to hold each class of link with each set of flags.
+- `every_rule_with_state`: those of them that keep one.
 - `every_rule_in_ci`: the same, but only those in `QUICK` are in the default run.
 """
 
@@ -229,6 +230,7 @@ def for_each(names, quick=TRANSFORMATIONS):
 REPRESENTATIVES = representatives()
 every_transformation = for_each(TRANSFORMATIONS)
 every_rule = for_each(REPRESENTATIVES)
+every_rule_with_state = for_each([k for k in REPRESENTATIVES if TRANSFORMATIONS[k].has("stateful")])
 every_rule_in_ci = for_each(REPRESENTATIVES, QUICK)
 
 

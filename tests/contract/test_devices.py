@@ -11,6 +11,7 @@ from gradtx.backend.shards import Span, spanning
 from tests.contract.catalogue import (
     calls_the_loss,
     every_rule,
+    every_rule_with_state,
     for_each,
     has_link,
     is_noisy,
@@ -75,7 +76,7 @@ def test_sharded_jit(tx, kind):
             assert share_on_one_device(x) == 0.25
 
 
-@every_rule
+@every_rule_with_state
 @both_axis_types
 def test_shard_state(tx, kind):
     params, *gradients = (place(tree, mesh_of(kind), jax.P()) for tree in (PARAMS, *GRADIENTS))

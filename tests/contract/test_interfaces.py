@@ -9,10 +9,12 @@ import pytest
 
 import gradtx
 from tests.contract.catalogue import (
+    QUICK,
     calls_the_loss,
     every_rule,
     every_rule_in_ci,
     every_transformation,
+    for_each,
 )
 from tests.support import assert_close, draw, draws, scan_train, stack, step, train
 
@@ -85,8 +87,8 @@ def test_every_leaf_of_a_new_state_owns_its_buffer(tx):
     assert len(set(pointers)) == len(pointers)
 
 
-@every_rule
-@pytest.mark.exhaustive
+# test_devices.py has every rule on Explicit axes.
+@for_each([*sorted(QUICK), "muon", "soap", "lbfgs", "flatten", "sophia"], quick=())
 def test_an_explicit_mesh_gives_one_devices_result(tx):
     params, gradients = draw(0), draws(2)
     expected = train(tx, params, gradients)[0]

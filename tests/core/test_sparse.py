@@ -87,6 +87,7 @@ DENSE = [
     *("lookahead", "average_params", "schedule_free", "sam", "mechanize", "scale_by_lbfgs"),
     *("prodigy_step", "dadapt_step", "scale_by_distance_over_gradients", "scale_by_madgrad"),
     *("averaged_sgd_step", "MultiSteps", "apply_every", "adapt_learning_rate"),
+    *("scale_by_dog", "scale_by_dowg", "scale_by_cocob", "momo_step", "momo_adam_step"),
     # They draw noise.
     "add_noise",
     # They hand whole arrays to the user's function, as optax's links do.

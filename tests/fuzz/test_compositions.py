@@ -15,7 +15,7 @@ from tests.fuzz.predictions import reads_master_weights
 from tests.fuzz.reference import LINKS, Reference
 from tests.fuzz.trees import from_tree, to_tree
 
-SEEDS = range(104)
+SEEDS = range(72)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Ceilings on the work in what XLA compiles for H100s. Sizes are in bytes for each parameter."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -9,9 +11,9 @@ import gradtx
 from benchmarks.gpu import cases, h100, hlo
 from benchmarks.gpu.counts import measure, measure_loss
 from benchmarks.trees import decoder, stacked, transformer
+from tests.h100.record import COUNTS, FEW, FILE, RESNET, SHARED, VERSIONS
 
-FEW = {"up": {"kernel": (384, 768), "bias": (768,)}, "down": {"kernel": (768, 384)}}
-FEW |= {"norms": [(384,)] * 4}
+OPTAX = json.loads(FILE.read_text())
 DECODER = decoder(384, layers=3, vocabulary=1024)
 SCANNED = {"embedding": (1024, 384), "blocks": stacked(transformer(384)["blocks"][0], 4)}
 CONVOLUTIONS = [
@@ -58,15 +60,16 @@ MORE_THAN_OPTAX = {
 }
 # Each usually skips its work.
 CONDITIONALS = {"accumulate + clip + AdamW": 1, "galore": 2, "sophia": 1, "shampoo": 1, "soap": 1}
-SHARED = cases.RECIPE_CASES | cases.CATALOGUE_CASES
+
+
+def test_optaxs_counts_were_recorded_with_these_versions():
+    assert OPTAX["versions"] == VERSIONS
 
 
 @pytest.mark.parametrize("name", SHARED)
 def test_no_more_than_optax(name):
-    ours, limits = measure(SHARED[name], gradtx, FEW), MORE_THAN_OPTAX.get(name, {})
-    limits = measure(SHARED[name], optax, FEW) | limits
-    counts = "bytes", "kernels", "temporaries"
-    assert {k: (ours[k], limits[k]) for k in counts if ours[k] > limits[k] + 0.2} == {}
+    ours, limits = measure(SHARED[name], gradtx, FEW), OPTAX[name] | MORE_THAN_OPTAX.get(name, {})
+    assert {k: (ours[k], limits[k]) for k in COUNTS if ours[k] > limits[k] + 0.2} == {}
     assert ours["conditionals"] <= CONDITIONALS.get(name, 0)
 
 
@@ -159,31 +162,28 @@ def test_preconditioners_are_spread_and_refreshed_in_one_conditional(name):
     assert one["conditionals"] == eight["conditionals"] == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "shapes", "extra_bytes"),
-    [
-        ("scanned transformer, clip + AdamW", SCANNED, 0.5),
-        # Kernels' gradients leave cuDNN in another order, and are transposed for the norm.
-        ("ResNet-50, clip + AdamW", None, 8),
-    ],
-    ids=["scanned", "ResNet-50"],
-)
-def test_whole_training_steps(name, shapes, extra_bytes):
-    ours, theirs = both(cases.TRAINING_CASES[name], shapes)
+def test_a_whole_step_of_a_scanned_transformer():
+    ours, theirs = both(cases.TRAINING_CASES["scanned transformer, clip + AdamW"], SCANNED)
     assert ours["kernels"] < theirs["kernels"]
-    assert ours["bytes"] < theirs["bytes"] + extra_bytes
+    assert ours["bytes"] < theirs["bytes"] + 0.5
     assert ours["temporaries"] < 1.05 * theirs["temporaries"]
 
 
-# The other losses are elementwise, or one of these with other arguments.
+def test_a_whole_step_of_resnet_50():
+    ours, theirs = measure(cases.TRAINING_CASES[RESNET], gradtx), OPTAX[RESNET]
+    assert ours["kernels"] < theirs["kernels"]
+    # Kernels' gradients leave cuDNN in another order, and are transposed for the norm.
+    assert ours["bytes"] < theirs["bytes"] + 8
+    assert ours["temporaries"] < 1.05 * theirs["temporaries"]
+
+
 @pytest.mark.parametrize(
     "name",
     [
         *("softmax_cross_entropy_with_integer_labels", "softmax_cross_entropy", "kl_divergence"),
-        *("multiclass_hinge_loss", "sigmoid_binary_cross_entropy", "dice_loss"),
+        *("cosine_similarity", "sigmoid_binary_cross_entropy", "dice_loss"),
     ],
 )
 def test_a_loss_needs_no_more_than_optax(name):
     ours, theirs = (measure_loss(name, lib, rows=512, columns=1000) for lib in (gradtx, optax))
-    counts = "bytes", "kernels", "temporaries"
-    assert {k: (ours[k], theirs[k]) for k in counts if ours[k] > theirs[k] + 0.2} == {}
+    assert {k: (ours[k], theirs[k]) for k in COUNTS if ours[k] > theirs[k] + 0.2} == {}

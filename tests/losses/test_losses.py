@@ -172,3 +172,21 @@ def test_a_sharded_vocabulary_is_not_gathered(axis_type, one_hot):
             re.findall(r" (all-[\w-]+|collective-\w+)\(", run.lower(split).compile().as_text())
         )
     assert exchanges == {"all-reduce"}
+
+
+def test_on_one_device_integer_labels_give_the_same_losses_and_gradients(monkeypatch):
+    labels = np.array([[0, -1, 5], [4, -6, 2]] * 2)  # 5 and −6 are no classes
+
+    def run():
+        def total(x):
+            each = gradtx.softmax_cross_entropy_with_integer_labels(x, labels)
+            each += losses.multiclass_hinge_loss(x, labels)
+            return jnp.where((labels < 5) & (labels > -6), each, 0).sum(), each
+
+        return jax.jit(jax.grad(total, has_aux=True))(X)
+
+    expected = run()
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    assert np.isnan(expected[1]).sum() == 4
+    for ours, theirs in zip(run(), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-6, 1e-7)
