@@ -321,9 +321,10 @@ def _standard(kind: AccumulationType, dtype: Any, count: int) -> Accumulator:
             return carry + (x - carry) / jnp.asarray(i + 1, carry.dtype)
         return carry + (x if is_sum else x / count)
 
+    first = 0 if count or is_sum else jnp.nan  # An empty batch has no mean.
     return Accumulator(
         lambda x: (
-            widen(jnp.zeros_like(x))
+            widen(jnp.full_like(x, first))
             if is_float
             else jnp.zeros_like(x, jnp.sum(dtype.type(0)).dtype)
         ),

@@ -115,3 +115,12 @@ def test_multi_normal_has_scipys_density_and_its_moments():
     expected = scipy.stats.multivariate_normal(loc, np.diag(scale**2)).logpdf(x)
     np.testing.assert_allclose(normal.log_prob(x), expected, rtol=1e-5)
     np.testing.assert_allclose([x.mean(0), x.std(0)], [loc, scale], rtol=0.08)
+
+
+def test_the_mean_of_an_empty_batch_is_nan_and_its_sum_is_zero():
+    def over_nothing(kind):
+        accumulator = gradtx.microbatching.AccumulationType[kind]
+        return gradtx.microbatch(jnp.sum, 0, 2, accumulator)(jnp.zeros(0))
+
+    assert np.isnan(over_nothing("MEAN"))
+    assert over_nothing("SUM") == 0
