@@ -15,6 +15,7 @@ nav:
       - hyperparameters.md
       - config.md
       - logging.md
+      - stability.md
       - frameworks.md
       - checkpoints.md
       - numerics.md

@@ -200,17 +200,22 @@ if TYPE_CHECKING:
     from gradtx.combinators import grafting as _grafting
     from gradtx.combinators import lookahead as _lookahead
     from gradtx.combinators import mechanic as _mechanic
+    from gradtx.combinators import metrics as _metrics
     from gradtx.combinators import monitoring as _monitoring
+    from gradtx.combinators import qk_clip as _qk_clip
     from gradtx.combinators import sam as _sam
     from gradtx.combinators import schedule_free as _schedule_free
     from gradtx.combinators import sophia as _sophia
+    from gradtx.combinators import stability as _stability
     from gradtx.combinators import zoom as _zoom
+    from gradtx.combinators.cautious_decay import cautious_weight_decay
     from gradtx.combinators.hyperparameters import (
         get_hyperparameter,
         hyperparameters,
         set_hyperparameter,
     )
     from gradtx.combinators.linesearch import value_and_grad_from_state
+    from gradtx.combinators.metrics import metrics
     from gradtx.combinators.monitoring import measure_with_ema, snapshot
     from gradtx.combinators.schedule_free import schedule_free_eval_params
     from gradtx.compat.helpers import (
@@ -222,7 +227,7 @@ if TYPE_CHECKING:
     )
     from gradtx.compat.linear_algebra import matrix_inverse_pth_root, nnls, power_iteration
     from gradtx.compat.normal import multi_normal
-    from gradtx.interop import convert_state, from_optax, from_torch, to_optax
+    from gradtx.interop import convert_state, from_optax, from_torch, to_optax, transfer_state
     from gradtx.losses import (
         convex_kl_divergence,
         cosine_distance,
@@ -245,6 +250,7 @@ if TYPE_CHECKING:
         squared_error,
     )
     from gradtx.microbatching import microbatch
+    from gradtx.multipliers import layerwise_decay, lora_plus, mup_multipliers
     from gradtx.optimizers.adam import adam, adamw, amsgrad, nadam, nadamw, radam
     from gradtx.optimizers.adam_variants import (
         acprop,
@@ -260,7 +266,8 @@ if TYPE_CHECKING:
     from gradtx.optimizers.classic import adadelta, adagrad, rmsprop, sgd
     from gradtx.optimizers.curvature import lbfgs, normalize, sophia
     from gradtx.optimizers.layerwise import adafactor, fromage, lamb, lars, novograd, sm3
-    from gradtx.optimizers.matrices import galore, muon, shampoo, soap
+    from gradtx.optimizers.matrices import galore, psgd_kron, shampoo, soap
+    from gradtx.optimizers.muon import muon, normuon
     from gradtx.optimizers.noisy import dpsgd, noisy_sgd
     from gradtx.optimizers.optimistic import (
         optimistic_adam,
@@ -281,6 +288,7 @@ if TYPE_CHECKING:
     from gradtx.rules import distance as _distance
     from gradtx.rules import dual_averaging as _dual_averaging
     from gradtx.rules import factored as _factored
+    from gradtx.rules import kron as _kron
     from gradtx.rules import lbfgs as _lbfgs
     from gradtx.rules import muon as _muon
     from gradtx.rules import noise as _noise
@@ -307,12 +315,14 @@ if TYPE_CHECKING:
     conditionally_mask = _typed(_conditional.conditionally_mask)
     conditionally_transform = _typed(_conditional.conditionally_transform)
     differentially_private_aggregate = _typed(_noise.differentially_private_aggregate)
+    dynamic_loss_scale = _typed(_stability.dynamic_loss_scale)
     flatten = _typed(_flat.flatten)
     graft = _typed(_grafting.graft)
     hutchinson_estimator_diag_hessian = _typed(_sophia.hutchinson_estimator_diag_hessian)
     lookahead = _typed(_lookahead.lookahead)
     mechanize = _typed(_mechanic.mechanize)
     monitor = _typed(_monitoring.monitor)
+    qk_clip = _typed(_qk_clip.qk_clip)
     reduce_on_plateau = _typed(_plateau.reduce_on_plateau)
     sam = _typed(_sam.sam)
     scale_by_acprop = _typed(_adam_variants.scale_by_acprop)
@@ -325,10 +335,12 @@ if TYPE_CHECKING:
     scale_by_cocob = _typed(_distance.scale_by_cocob)
     scale_by_factored_rms = _typed(_factored.scale_by_factored_rms)
     scale_by_galore = _typed(_galore.scale_by_galore)
+    scale_by_kron = _typed(_kron.scale_by_kron)
     scale_by_lbfgs = _typed(_lbfgs.scale_by_lbfgs)
     scale_by_lion = _typed(_signs.scale_by_lion)
     scale_by_madgrad = _typed(_dual_averaging.scale_by_madgrad)
     scale_by_muon = _typed(_muon.scale_by_muon)
+    scale_by_normuon = _typed(_muon.scale_by_normuon)
     scale_by_rprop = _typed(_signs.scale_by_rprop)
     scale_by_shampoo = _typed(_shampoo.scale_by_shampoo)
     scale_by_sign = _typed(_signs.scale_by_sign)
@@ -338,7 +350,9 @@ if TYPE_CHECKING:
     scale_by_yogi = _typed(_adam_variants.scale_by_yogi)
     scale_by_zoom_linesearch = _typed(_zoom.scale_by_zoom_linesearch)
     schedule_free = _typed(_schedule_free.schedule_free)
+    skip_spikes = _typed(_stability.skip_spikes)
     split_real_and_imaginary = _typed(_complex.split_real_and_imaginary)
+    with_metrics = _typed(_metrics.with_metrics)
 
     MuonDimensionNumbers = GaLoreDimensionNumbers = DimensionNumbers
     safe_int32_increment = safe_increment
@@ -354,6 +368,8 @@ else:
         optimizers.adam_variants optimizers.layerwise optimizers.signs optimizers.matrices
         optimizers.curvature optimizers.noisy optimizers.optimistic optimizers.parameter_free
         optimizers.rate_free compat.linear_algebra compat.normal
+        optimizers.muon multipliers combinators.metrics combinators.stability combinators.qk_clip
+        combinators.cautious_decay rules.kron
         rules.adam_variants rules.distance rules.dual_averaging rules.factored rules.lbfgs
         rules.matrices rules.muon rules.noise rules.plateau rules.shampoo rules.signs
         combinators.adaption combinators.backtracking combinators.complex combinators.conditional
@@ -489,6 +505,7 @@ __all__ = [
     "bias_correction",
     "by_path",
     "cautious",
+    "cautious_weight_decay",
     "centralize",
     "chain",
     "clip",
@@ -517,6 +534,7 @@ __all__ = [
     "dog",
     "dowg",
     "dpsgd",
+    "dynamic_loss_scale",
     "ema",
     "exponential_decay",
     "flatten",
@@ -545,12 +563,14 @@ __all__ = [
     "l2_loss",
     "lamb",
     "lars",
+    "layerwise_decay",
     "lbfgs",
     "linear_onecycle_schedule",
     "linear_schedule",
     "lion",
     "log_cosh",
     "lookahead",
+    "lora_plus",
     "losses",
     "madgrad",
     "masked",
@@ -558,6 +578,7 @@ __all__ = [
     "measure_with_ema",
     "mechanize",
     "meta",
+    "metrics",
     "microbatch",
     "microbatching",
     "momo",
@@ -566,6 +587,7 @@ __all__ = [
     "multi_normal",
     "multi_transform",
     "muon",
+    "mup_multipliers",
     "nadam",
     "nadamw",
     "named_chain",
@@ -573,6 +595,7 @@ __all__ = [
     "noisy_sgd",
     "normalize",
     "normalize_by_update_norm",
+    "normuon",
     "novograd",
     "ntxent",
     "number",
@@ -592,6 +615,8 @@ __all__ = [
     "power_iteration",
     "prodigy",
     "projections",
+    "psgd_kron",
+    "qk_clip",
     "quantize_state",
     "radam",
     "reduce_on_plateau",
@@ -619,11 +644,13 @@ __all__ = [
     "scale_by_distance_over_gradients",
     "scale_by_factored_rms",
     "scale_by_galore",
+    "scale_by_kron",
     "scale_by_lbfgs",
     "scale_by_learning_rate",
     "scale_by_lion",
     "scale_by_madgrad",
     "scale_by_muon",
+    "scale_by_normuon",
     "scale_by_novograd",
     "scale_by_optimistic_gradient",
     "scale_by_param_block_norm",
@@ -664,6 +691,7 @@ __all__ = [
     "simplified_ademamix",
     "skip_large_updates",
     "skip_not_finite",
+    "skip_spikes",
     "sm3",
     "smooth_labels",
     "snapshot",
@@ -680,6 +708,7 @@ __all__ = [
     "summary",
     "to_optax",
     "trace",
+    "transfer_state",
     "transforms",
     "tree",
     "tree_map_params",
@@ -694,6 +723,7 @@ __all__ = [
     "warmup_inverse_sqrt_schedule",
     "warmup_stable_decay_schedule",
     "with_extra_args_support",
+    "with_metrics",
     "yogi",
     "zero_nans",
 ]

@@ -41,7 +41,7 @@ SHARED = {
     "min_dim_size_to_factor": "A leaf is factored if its two longest axes are at least this long.",
     # Matrices
     "ns_coeffs": "The coefficients (a, b, c) of the Newton–Schulz step, a row of them for each "
-    'step, or the name of a preset: `"standard"` or `"dion"`.',
+    'step, or the name of a preset: `"standard"`, `"polar_express"` or `"dion"`.',
     "ns_steps": "The number of Newton–Schulz steps.",
     "ns_dtype": "The type to iterate in. The authors' `jnp.bfloat16` is faster on accelerators, "
     "and halves what devices exchange. The default has at least 32 bits.",
@@ -56,6 +56,12 @@ SHARED = {
     "their rounding errors.",
     "update_every": "The number of steps between two decompositions of L and R.",
     "block_size": "A longer side is cut into equal blocks, each with its own L and R.",
+    "adam_b1": "AdamW's `b1`.",
+    "adam_b2": "AdamW's `b2`.",
+    "adam_weight_decay": "The weight decay of the other leaves.",
+    "adam_learning_rate": "The learning rate of the other leaves. The default is `learning_rate`.",
+    "precond_lr": "The step size for L and R.",
+    "initial_steps": "For this many steps at the start, L and R are updated at each one.",
     "rank": "The number of singular vectors that each matrix's longer side is projected onto.",
     "update_proj_gap": "The number of steps between two updates of those vectors.",
     # Without a tuned learning rate

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx.backend.cpu import decompose, one_after_another
-from gradtx.numerics import is_narrow, safe_divide, straight_through
+from gradtx.numerics import abs_sq, is_narrow, norm, safe_divide, straight_through
 
 exact_matmul = functools.partial(jnp.matmul, precision="highest")
 
@@ -37,6 +37,25 @@ def svd(stack: Array) -> tuple[Array, Array, Array]:
 
 def singular_values(stack: Array) -> Array:
     return decompose(jnp.linalg.svdvals, stack)
+
+
+def spectral_norm_from_below(stack: Array) -> Array:
+    """For Hermitian matrices: two steps of power iteration, from the longest column."""
+    unit = lax.stop_gradient(abs(stack).max((-2, -1), keepdims=True))
+    stack = safe_divide(stack, unit)
+    longest = jax.nn.one_hot(abs_sq(stack).sum(-2).argmax(-1), stack.shape[-1], dtype=stack.dtype)
+    x = exact_matmul(stack, exact_matmul(stack, longest[..., None]))
+    lengths = (norm(y, (-2, -1), keepdims=True) for y in (exact_matmul(stack, x), x))
+    return unit * safe_divide(*lengths)
+
+
+def triangular_inverses(stacks: Sequence[Array]) -> list[Array]:
+    """The inverses of upper triangular matrices."""
+
+    def inverse(x: Array) -> Array:
+        return lax.linalg.triangular_solve(x, x * 0 + identity_like(x), left_side=True)
+
+    return one_after_another(functools.partial(decompose, inverse), stacks)
 
 
 def inverse_fourth_roots(stacks: Sequence[Array], eps: Array, relative_eps: Array) -> list[Array]:

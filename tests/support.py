@@ -84,7 +84,7 @@ def loss_arguments(grads, params):
         move = gradtx.tree.sub(floats(point), floats(params))
         return gradtx.tree.add_scale(floats(grads), 2, move)
 
-    given = {"value": 1.0, "grad": gradtx.tree.conj(floats(grads))}
+    given = {"value": 1.0, "max_logits": np.float32([2]), "grad": gradtx.tree.conj(floats(grads))}
     return given | {"value_fn": loss, "obj_fn": loss, "grad_fn": gradient}
 
 

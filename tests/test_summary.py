@@ -84,14 +84,18 @@ def test_the_leaves_that_decay_are_those_that_move_without_a_gradient(case):
 
 @exhaustive_catalogue
 def test_no_rule_decays_unnoticed(tx):
-    moves_anyway = tx.name in ("keep_params_nonnegative", "hutchinson_estimator_diag_hessian")
+    moves_anyway = tx.name in (
+        "keep_params_nonnegative",
+        "hutchinson_estimator_diag_hessian",
+        "qk_clip",
+    )
     moving = "" if moves_anyway or is_noisy(tx) else names_that_move(tx, zeros())
     assert names_where(tx, "decays") == moving
 
 
 @for_each(REPRESENTATIVES, quick=())
 def test_what_is_called_frozen_after_set_to_zero_does_not_move(tx):
-    tx = tx if any(link.per_example for link in tx.walk()) else gradtx.chain(ZERO, tx)
+    tx = tx if tx.has("per_example") or tx.has("scales_loss") else gradtx.chain(ZERO, tx)
     if not names_where(tx, "frozen", None):
         assert names_where(tx, "frozen", False) == names_that_move(tx, draws(4))
 

@@ -97,14 +97,16 @@ def muon(tree="decoder-matrices", kind=AUTO, spec=_by_rows, sizes=None, **option
     return Case(ours, theirs, tree=tree, mesh=(kind, sizes), spec=spec)
 
 
-def _kronecker(factory):
+def _spread(factory, period=10):
     ours = gradtx.shard_state(factory(RATE), "x")
-    return muon()._replace(ours=ours, theirs=None, period=10)
+    return muon()._replace(ours=ours, theirs=None, period=period)
 
 
 MATRIX_CASES = {
     "Muon": muon(sizes={"x": 1}),
     "Muon in bfloat16": muon(sizes={"x": 1}, ns_dtype=jnp.bfloat16),
+    "NorMuon": Case(gradtx.normuon(RATE), None, tree="decoder-matrices"),
+    "PSGD Kron": Case(gradtx.psgd_kron(RATE), None, period=10, tree="decoder-matrices"),
     "Shampoo": Case(gradtx.shampoo(RATE), None, period=10, tree="decoder-matrices"),
     "SOAP": Case(gradtx.soap(RATE), None, period=10, tree="decoder-matrices"),
 }
@@ -119,8 +121,10 @@ DEVICE_CASES = {
     "Muon, FSDP, scanned": muon("scanned-matrices"),
     "Muon, FSDP and tensor-parallel": muon(spec=_on_both_axes, sizes={"x": 4, "y": 2}),
     "Muon, replicated": muon(spec=lambda shape: jax.P()),
-    "Shampoo, FSDP": _kronecker(gradtx.shampoo),
-    "SOAP, FSDP": _kronecker(gradtx.soap),
+    "NorMuon, FSDP": _spread(gradtx.normuon, math.inf),
+    "PSGD Kron, FSDP": _spread(gradtx.psgd_kron),
+    "Shampoo, FSDP": _spread(gradtx.shampoo),
+    "SOAP, FSDP": _spread(gradtx.soap),
 }
 
 

@@ -51,6 +51,12 @@ def add_shards(part: Array, axes: Axes) -> Array:
     return lax.psum(part, _ordered(axes)) if axes else part
 
 
+def mean_of_replicas(x: Array, like: Array, also: Axes = frozenset()) -> Array:
+    """The mean of x along the manual axes along which `like` is the same, and along `also`."""
+    axes = (varying(x) - varying(like)) | also
+    return lax.pmean(x, _ordered(axes)) if axes else x
+
+
 def shard_count(x: Array) -> int:
     """How many shards the leaf has that x is one of. It is 1 outside `across_shards`."""
     return math.prod(map(lax.axis_size, *spanned_axes([x])))

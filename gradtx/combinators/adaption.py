@@ -13,7 +13,7 @@ from gradtx.core.effects import check_is_direction
 from gradtx.core.functions import call_on_leaves, refuse_stacked
 from gradtx.core.module.base import data, required, static
 from gradtx.core.module.fields import hyper
-from gradtx.core.module.hyper import Schedule, is_setting, value_at
+from gradtx.core.module.hyper import Schedule, for_leaves, value_at
 from gradtx.core.protocol import Node
 from gradtx.core.storage.slots import replacing
 from gradtx.core.transformation import GradientTransformation, as_transformation
@@ -77,7 +77,7 @@ class adapt_learning_rate(GradientTransformation):
             return super().current_value(field, state, count)
         rates, bases = Layout(state["rate"]), Layout(state["base"]).leaves
         kept = [i for i, rate in enumerate(rates.leaves) if rate is not None]
-        settings = rates.spread(Layout(self.learning_rate, is_setting), kept, field)
+        settings = for_leaves(self.learning_rate, rates, kept, field)
         return rates.build(
             {i: _rebased(rates.leaves[i], bases[i], settings[i], count) for i in kept}
         )
@@ -132,10 +132,8 @@ class adapt_learning_rate(GradientTransformation):
         return {i: {i: leaf} for i, leaf in leaves.items()} if self.per_leaf else {0: leaves}
 
     def _setting(self, field: str, key: int, ctx: Context) -> Any:
-        value = Layout(getattr(self, field), is_setting)
-        if not self.per_leaf or value.paths == [()]:
-            return value.tree
-        return ctx.plan.layout.spread(value, [key], f"{ctx.plan.name}: {field}")[key]
+        value, what = getattr(self, field), f"{ctx.plan.name}: {field}"
+        return for_leaves(value, ctx.plan.layout, [key], what)[key] if self.per_leaf else value
 
     def _views(self, node: Node, ctx: Context) -> tuple[Any, Any, Any]:
         layout, what = (

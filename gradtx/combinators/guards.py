@@ -24,7 +24,44 @@ from gradtx.pytrees.reductions import add_leaves
 from gradtx.typing import Hyper
 
 
-class apply_if_finite(GradientTransformation):
+class Guard(GradientTransformation):
+    """Base class. It runs `inner` on the steps that `decide` allows, which `applied` counts."""
+
+    inner: Inner = required(data(convert=as_transformation))
+
+    supports_sparse = stateful = couples_leaves = skips_steps = True
+
+    def decide(self, grads: Leaves, state: Any, ctx: Context) -> tuple[Array, dict[str, Any]]:
+        """Whether to apply this step, and the rest of the new state."""
+        raise NotImplementedError
+
+    def inner_gradients(self, grads: Leaves, old_state: Any) -> Leaves:
+        return grads
+
+    def inner_count(self, state: Any, count: Array) -> Array:
+        return state["applied"]
+
+    def map_slots(self, function: Any, state: Any, plan: Plan) -> Any:
+        return state
+
+    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
+        old, ctx = node.state, ctx.replace(count=node.state["applied"])
+        go, state = self.decide(grads, old, ctx)
+        state["applied"] = jnp.where(go, increment(ctx.count), ctx.count)
+        grads = self.inner_gradients(grads, old)
+        inner = update_state_if(go, self.inner, grads, node.children[0], ctx.child())
+        return Node(state, (inner,), (go, old))
+
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        go, old = node.aux
+        grads, inner = self.inner_gradients(grads, old), ctx.child().replace(count=old["applied"])
+        return updates_if(go, self.inner, grads, node.children[0], inner)
+
+    def is_idle(self, node: Node, plan: Plan) -> Any:
+        return plan.children[0].is_idle(node.children[0])
+
+
+class apply_if_finite(Guard):
     """Skips a step whose gradient holds a NaN or an infinity.
 
     The updates are then zeros, and `inner`'s state does not change. The state has
@@ -41,42 +78,24 @@ class apply_if_finite(GradientTransformation):
         (0.0, 1)
     """
 
-    inner: Inner = required(data(convert=as_transformation))
     max_consecutive_errors: Hyper = required(hyper(at_least=0, infinite=True))
-
-    supports_sparse = stateful = couples_leaves = skips_steps = True
-
-    def inner_count(self, state: Any, count: Array) -> Array:
-        return state["applied"]
 
     def init_state(self, ctx: Context) -> Any:
         counts = dict.fromkeys(("applied", "notfinite_count", "total_notfinite"), ctx.count)
         return counts | {"last_finite": jnp.asarray(True)}
 
-    def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
-        finite, applied = call_on_leaves(all_finite, ctx, grads), node.state["applied"]
-        in_a_row = jnp.where(finite, 0, increment(node.state["notfinite_count"]))
-        ctx = ctx.replace(count=applied)
+    def decide(self, grads: Leaves, state: Any, ctx: Context) -> tuple[Array, dict[str, Any]]:
+        finite, total = call_on_leaves(all_finite, ctx, grads), state["total_notfinite"]
+        in_a_row = jnp.where(finite, 0, increment(state["notfinite_count"]))
         limit = ctx.scalar(self.max_consecutive_errors, "max_consecutive_errors")
-        go = finite | (in_a_row.astype(limit.dtype) > limit)
-        total = node.state["total_notfinite"]
-        state = {
-            "applied": jnp.where(go, increment(applied), applied),
+        return finite | (in_a_row.astype(limit.dtype) > limit), {
             "notfinite_count": in_a_row,
             "total_notfinite": jnp.where(finite, total, increment(total)),
             "last_finite": finite,
         }
-        inner = update_state_if(go, self.inner, grads, node.children[0], ctx.child())
-        return Node(state, (inner,), (go, applied))
 
-    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
-        go, applied = node.aux
-        return updates_if(
-            go, self.inner, grads, node.children[0], ctx.child().replace(count=applied)
-        )
-
-    def is_idle(self, node: Node, plan: Plan) -> Any:
-        return plan.children[0].is_idle(node.children[0])
+    def metrics(self, node: Node, count: Array) -> dict[str, Array]:
+        return {"skipped_steps": node.state["total_notfinite"]}
 
 
 def skip_not_finite(

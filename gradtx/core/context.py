@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradtx.core.module.hyper import Decay, as_decay, is_setting, map_settings, value_at
+from gradtx.core.module.hyper import Decay, as_decay, for_leaves, map_settings, value_at
 from gradtx.core.plan import Plan
 from gradtx.core.protocol import Node
 from gradtx.core.shards import Shards
 from gradtx.core.storage.stochastic import leaf_keys
 from gradtx.core.storage.vectors import PerLeaf
-from gradtx.core.trees.layout import CODES, Layout, Leaves, View
+from gradtx.core.trees.layout import CODES, Leaves, View
 from gradtx.numerics import increment, zero_where
 from gradtx.pytrees.sparse import Entries
 
@@ -117,7 +117,7 @@ class Context:
                 "pass jax.tree_util.Partial(type(schedule).__call__, schedule)."
             )
         else:
-            values = plan.layout.spread(Layout(value, is_setting), leaves, f"{plan.name}: {what}")
+            values = for_leaves(value, plan.layout, leaves, f"{plan.name}: {what}")
         for i, setting in values.items():
             shape = getattr(setting.rate if isinstance(setting, Decay) else setting, "shape", ())
             if not shape:

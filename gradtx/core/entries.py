@@ -12,7 +12,9 @@ from gradtx.core.protocol import known_classes
 from gradtx.core.storage.records import stored_like
 from gradtx.core.trees.layout import Layout, Path
 
-INNER_COUNTS = {"MultiSteps": "gradient_step", "apply_if_finite": "applied", "counted": "applied"}
+INNER_COUNTS = {"MultiSteps": "gradient_step"} | dict.fromkeys(
+    ("apply_if_finite", "counted", "dynamic_loss_scale", "skip_spikes"), "applied"
+)
 """The links that count their children's updates, and where they keep that count."""
 
 

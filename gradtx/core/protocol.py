@@ -92,6 +92,8 @@ class Transformation(Module):
     """Whether that is so seldom that they are updated inside a conditional."""
     zeroes: ClassVar[Any] = False
     """Whether its output is always zero."""
+    scales_loss: ClassVar[bool] = False
+    """Whether it takes the gradients of the loss times its entry's `loss_scale`."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -113,6 +115,17 @@ class Transformation(Module):
         own = None if self.returns is None else self.returns == "step"
         inside = {child.flips_sign for child in self.children} or {own}
         return inside.pop() if len(inside) == 1 else None
+
+    @property
+    def rate_field(self) -> str | None:
+        """The hyperparameter that multiplies its output, as a learning rate does."""
+        names = ("learning_rate", "lr") if self.returns == "step" else ()
+        return next((name for name in names if name in hyper_fields(self)), None)
+
+    @property
+    def hides_rate(self) -> bool:
+        """Whether it may have a learning rate that `rate_field` does not name."""
+        return not set(self.stages) <= {"gradient", "direction"}
 
     def accepts(self, keyword: str, extra: Mapping[str, Any]) -> bool:
         """Whether it reads this one of the keyword arguments of `update`."""
@@ -250,6 +263,10 @@ class Transformation(Module):
     def is_idle(self, node: Node, plan: Plan) -> Any:
         """Whether this step only accumulates, so that all its updates are zero."""
         return self.zeroes is True or not plan.leaves
+
+    def metrics(self, node: Node, count: Array) -> dict[str, Array]:
+        """What `with_metrics` records of this step. Before the first, `node.aux` is `None`."""
+        return {}
 
     def frozen_now(self, node: Node, plan: Plan) -> list[tuple[Array, frozenset[int]]]:
         """The leaves that it holds still at this step, if the flag before them is true."""

@@ -11,21 +11,21 @@ from gradtx.combinators.flat import flatten
 from gradtx.core.plan import Plan
 from gradtx.core.storage.vectors import SORTED
 
-_VECTORS: dict[type, str] = {MultiSteps: "spent", count_per_leaf: "steps"}
+VECTORS: dict[type, str] = {MultiSteps: "spent", count_per_leaf: "steps"}
 
 
 def without_order(plan: Plan, entry: Any) -> Any:
     """An entry without its record of the leaves' order."""
     if isinstance(plan.tx, flatten):
         return None
-    return {k: x for k, x in entry.items() if k != SORTED} if type(plan.tx) in _VECTORS else entry
+    return {k: x for k, x in entry.items() if k != SORTED} if type(plan.tx) in VECTORS else entry
 
 
 def sorted_by_path(entries: dict[Plan, Any], fresh: dict[Plan, Any]) -> dict[Plan, Any]:
     """The entries in the order of `fresh`. One that records no order has the tree's own."""
     entries = dict(entries)
     for plan, entry in list(entries.items()):
-        if name := _VECTORS.get(type(plan.tx)):
+        if name := VECTORS.get(type(plan.tx)):
             entry, vector = entries[plan], entries[plan][name]
             if (
                 SORTED in fresh[plan]

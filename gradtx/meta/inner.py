@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradtx.combinators.guards import apply_if_finite
+from gradtx.combinators.guards import Guard
 from gradtx.core.apply import apply_updates
 from gradtx.core.protocol import Transformation
 from gradtx.core.state import as_state
@@ -15,7 +15,7 @@ from gradtx.core.storage.offload import is_on_host, to_device
 from gradtx.core.transformation import Foreign
 from gradtx.meta.inputs import as_optimizer, is_trainable
 from gradtx.meta.unconstrained import Learnable
-from gradtx.numerics import is_narrow
+from gradtx.numerics import cast, is_narrow, widen
 from gradtx.pytrees import PyTree
 
 
@@ -52,7 +52,7 @@ class InnerOptimizer:
     @property
     def skips_nans(self) -> bool:
         return any(
-            isinstance(link, apply_if_finite) or getattr(link, "should_skip_update_fn", None)
+            isinstance(link, Guard) or getattr(link, "should_skip_update_fn", None)
             for link in self.tx.walk()
         )
 
@@ -64,6 +64,8 @@ class InnerOptimizer:
         `offered` holds the keyword arguments that a link may ask for.
         """
         extra = {name: value for name, value in offered.items() if self.takes(name)}
+        if self.tx.has("scales_loss"):
+            grads = jax.tree.map(lambda g: cast(state.loss_scale, widen(g).dtype) * widen(g), grads)
         if isinstance(self.tx, Foreign):
             updates, state = self.tx.update_fn(grads, state, _floats_of(params), **extra)
         elif any(is_narrow(g.dtype) for g in jax.tree.leaves(grads)):

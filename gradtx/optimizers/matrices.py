@@ -1,24 +1,14 @@
-"""Optimizers that treat a weight as a matrix."""
+"""Optimizers that precondition or project each matrix."""
 
-import dataclasses
-from collections.abc import Hashable, Iterable
 from typing import Any
 
-from jax.typing import DTypeLike
-
-from gradtx.combinators.chain import chain
 from gradtx.combinators.galore import scale_by_galore
 from gradtx.combinators.grafting import graft
-from gradtx.combinators.partition import partition
-from gradtx.core.module.base import FieldError
-from gradtx.core.trees.labels import Labels
-from gradtx.core.trees.layout import Layout
-from gradtx.optimizers.adam import adamw
 from gradtx.optimizers.recipe import Links, recipe
 from gradtx.rules.decay import NonNegativeDecay
+from gradtx.rules.kron import scale_by_kron
 from gradtx.rules.moments import scale_by_rms
 from gradtx.rules.momentum import ema
-from gradtx.rules.muon import STANDARD_COEFFICIENTS, as_muon_axes, scale_by_muon, scale_by_shape
 from gradtx.rules.scaling import scale_by_learning_rate
 from gradtx.rules.shampoo import scale_by_shampoo, scale_by_soap
 from gradtx.typing import ScalarOrSchedule
@@ -26,114 +16,48 @@ from gradtx.typing import ScalarOrSchedule
 _GRAFTING = scale_by_rms(0.999, 1e-8, eps_in_sqrt=False, bias_correction=True)
 
 
-@dataclasses.dataclass(frozen=True)
-class _MatrixOrNot(Labels):
-    axes: Labels
-
-    def resolve(self, layout: Layout, positions: Iterable[int], what: str) -> dict[int, Hashable]:
-        return {
-            i: "matrices" if x else "others"
-            for i, x in self.axes.resolve(layout, positions, what).items()
-        }
-
-
-@recipe("learning_rate", "eps")
-def muon(
+@recipe()
+def psgd_kron(
     learning_rate: ScalarOrSchedule,
-    ns_coeffs: Any = STANDARD_COEFFICIENTS,
-    ns_steps: int = 5,
-    beta: ScalarOrSchedule = 0.95,
+    b1: ScalarOrSchedule = 0.9,
+    b2: ScalarOrSchedule = 0.99,
     eps: ScalarOrSchedule = 1e-8,
     weight_decay: ScalarOrSchedule = 0.0,
-    weight_decay_mask: Any = None,
-    mu_dtype: DTypeLike | None = None,
+    mask: Any = None,
     *,
-    nesterov: bool = True,
-    adaptive: bool = False,
-    preconditioning: str = "frobenius",
-    adam_b1: ScalarOrSchedule = 0.9,
-    adam_b2: ScalarOrSchedule = 0.999,
-    adam_eps_root: ScalarOrSchedule = 0.0,
-    adam_weight_decay: ScalarOrSchedule = 0.0,
-    adam_learning_rate: ScalarOrSchedule | None = None,
-    muon_weight_dimension_numbers: Any = None,
-    consistent_rms: ScalarOrSchedule | None = None,
+    precond_lr: ScalarOrSchedule = 0.1,
+    relative_eps: ScalarOrSchedule = 1e-7,
+    update_every: int = 10,
+    initial_steps: int = 500,
+    block_size: int = 512,
+    weight_dimension_numbers: Any = None,
     stacked: Any = None,
-    ns_dtype: DTypeLike | None = None,
 ) -> Links:
-    """Muon for the matrices, and AdamW for the other leaves.
+    """PSGD Kron: whitens each matrix's momentum, with two triangular factors that it learns.
 
-        update = −learning_rate·(s·orthogonalize(momentum) + weight_decay·p)
+        update = −learning_rate·(LᵀL·m̂·RᵀR + weight_decay·p)
 
-    Newton–Schulz steps bring the momentum's singular values close to 1, and s is √max(1,
-    outputs/inputs). Embeddings, biases and scales go to AdamW. So does a leaf of more than two axes
-    that is not named `kernel` or `weight`. `summary` shows how each leaf is read.
+    `scale_by_kron` has the rule for L and R. The direction's root mean square is about 1, so the
+    best learning rate is about a third of AdamW's.
 
     Args:
-        beta: The decay rate of the matrices' momentum.
-        eps: It keeps the matrices' norms, and AdamW's divisor, above 0.
-        weight_decay: The weight decay of the matrices.
-        adam_b1: AdamW's `b1`.
-        adam_b2: AdamW's `b2`.
-        adam_eps_root: AdamW's `eps_root`.
-        adam_weight_decay: The weight decay of the other leaves.
-        adam_learning_rate: The learning rate of the other leaves. The default is `learning_rate`.
-        muon_weight_dimension_numbers: The `DimensionNumbers` of each leaf, as a tree, a function or
-            `by_path`. `False` sends a leaf to AdamW. The default reads the leaves' names.
-        consistent_rms: If given, s is this times √max(inputs, outputs). At 0.2, a learning rate
-            that was tuned for AdamW suits the matrices too.
-
-    Examples:
-        >>> params = {"kernel": jnp.ones((4, 8)), "bias": jnp.ones(8)}
-        >>> state = gradtx.muon(0.02).init(params)
-        >>> list(state["matrices"]), list(state["others"])
-        (['scale_by_muon'], ['scale_by_adam'])
+        b2: For the leaves that are not matrices: the decay rate of the moving average of m̂².
+        eps: The size of the noise that is taken to lie on m̂, which bounds L and R.
+        relative_eps: More such noise, with this share of m̂'s mean square.
+        update_every: The number of steps between two updates of L and R.
 
     References:
-        Jordan et al., 2024, https://kellerjordan.github.io/posts/muon/
+        Li, 2018, https://arxiv.org/abs/1512.04202
     """
-    given = as_muon_axes(muon_weight_dimension_numbers)
-    direction = scale_by_muon(
-        ns_coeffs,
-        ns_steps,
-        beta,
-        eps,
-        mu_dtype,
-        nesterov=nesterov,
-        adaptive=adaptive,
-        preconditioning=preconditioning,
-        ns_dtype=ns_dtype,
-        weight_dimension_numbers=dataclasses.replace(
-            given, keyword="muon_weight_dimension_numbers"
-        ),
+    direction = scale_by_kron(
+        *(b1, b2, eps, precond_lr, relative_eps),
+        update_every=update_every,
+        initial_steps=initial_steps,
+        block_size=block_size,
+        weight_dimension_numbers=weight_dimension_numbers,
         stacked=stacked,
     )
-    axes = direction.weight_dimension_numbers
-    matrices = chain(
-        direction,
-        scale_by_shape(axes, consistent_rms),
-        NonNegativeDecay(weight_decay, weight_decay_mask),
-        scale_by_learning_rate(learning_rate),
-    )
-    rate = learning_rate if adam_learning_rate is None else adam_learning_rate
-    try:
-        others = adamw(
-            rate,
-            adam_b1,
-            adam_b2,
-            eps,
-            adam_eps_root,
-            mu_dtype,
-            adam_weight_decay,
-            nesterov=nesterov,
-        )
-    except FieldError as error:
-        raise FieldError("muon", f"adam_{error.field}", error.problem) from None
-    own = {"add_decayed_weights.weight_decay": "adam_weight_decay"}
-    if adam_learning_rate is not None:
-        own["scale_by_learning_rate.learning_rate"] = "adam_learning_rate"
-    others = others._with(aliases=tuple(own.items()))
-    return [partition({"matrices": matrices, "others": others}, _MatrixOrNot(axes))]
+    return [direction, NonNegativeDecay(weight_decay, mask), scale_by_learning_rate(learning_rate)]
 
 
 @recipe(b1="ema.decay", grafting="graft.magnitude", grafting_eps="scale_by_rms.eps")

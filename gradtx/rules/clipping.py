@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -9,9 +10,12 @@ from jax import Array
 from gradtx.core.leaf import Leaf
 from gradtx.core.module.base import required, static
 from gradtx.core.module.fields import hyper
+from gradtx.core.module.hyper import value_at
+from gradtx.core.protocol import Node
 from gradtx.core.rule import Rule
 from gradtx.core.storage.slots import Slot
 from gradtx.numerics import (
+    cast,
     limit,
     norm,
     root_mean_square,
@@ -72,10 +76,20 @@ class clip_by_global_norm(Rule):
         return scaled_norm(grads)
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        norm, scale = leaf.summary
-        # Written so that a NaN norm counts as over the limit, and shows in every leaf.
-        over = ~(norm < self.max_norm * scale) & (self.max_norm < jnp.inf)
-        return shrinkage(norm, self.max_norm, over) * (jnp.where(over, scale, 1) * g)
+        return _clipped(g, leaf.summary, self.max_norm)
+
+    def metrics(self, node: Node, count: Array) -> dict[str, Array]:
+        size = node.aux.summary if node.aux else ScaledNorm(*jnp.zeros(2))
+        bound = jnp.stack([*map(jnp.min, jax.tree.leaves(value_at(self.max_norm, count)))]).min()
+        # A step that was skipped has zeros for its norm.
+        factor = jnp.where(size.scale == 0, 1, _clipped(1, size, cast(bound, size.value.dtype)))
+        return {"clip_factor": cast(factor, jnp.float32)}
+
+
+def _clipped(g: Any, size: ScaledNorm, bound: Array) -> Array:
+    # Written so that a NaN norm counts as over the limit, and shows in every leaf.
+    over = ~(size.value < bound * size.scale) & (bound < jnp.inf)
+    return shrinkage(size.value, bound, over) * (jnp.where(over, size.scale, 1) * g)
 
 
 class clip_by_block_rms(Rule):

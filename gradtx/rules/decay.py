@@ -1,5 +1,6 @@
 """Weight decay."""
 
+from dataclasses import KW_ONLY
 from typing import Any
 
 from jax import Array
@@ -13,6 +14,7 @@ from gradtx.core.protocol import Node, Transformation
 from gradtx.core.rule import Rule
 from gradtx.core.trees.labels import optional_mask
 from gradtx.core.trees.layout import Leaves
+from gradtx.numerics import sign, zero_where
 from gradtx.typing import Hyper
 
 
@@ -23,12 +25,18 @@ class add_decayed_weights(Rule):
     decay, as in AdamW. After the learning rate, which flips the sign, `weight_decay` must be
     negative.
 
+    Args:
+        cautious: Whether to leave out the elements where the decay and g have opposite signs. See
+            `cautious_weight_decay`.
+
     References:
         Loshchilov and Hutter, 2019, https://arxiv.org/abs/1711.05101
     """
 
     weight_decay: Hyper = hyper(0.0)
     mask: Any = static(None, convert=optional_mask)
+    _: KW_ONLY
+    cautious: bool = static(False)
 
     returns = "gradient"
     supports_sparse = True
@@ -36,7 +44,11 @@ class add_decayed_weights(Rule):
     needs_params = True
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
-        return g + self.weight_decay * leaf.param
+        decay = self.weight_decay * leaf.param
+        # Signs, since the product of two small numbers may underflow.
+        return g + (
+            zero_where((sign(g).conj() * sign(decay)).real < 0, decay) if self.cautious else decay
+        )
 
     def acts_on(self, plan: Plan) -> frozenset[int]:
         return plan.selected("mask")

@@ -84,6 +84,7 @@ class descend(negate):
     """−g, for a recipe whose direction already has the length of a step."""
 
     returns = "step"
+    hides_rate = False
 
 
 class _Factor(Rule):
@@ -106,6 +107,10 @@ class _Factor(Rule):
             vars(self)["_kind"] = kind_of_factor(values)
 
     @property
+    def rate_field(self) -> str:
+        return self._hyper_fields[0]
+
+    @property
     def stages(self) -> Sequence[str | None]:
         return [self.returns or self._kind]
 
@@ -123,7 +128,7 @@ class scale(_Factor):
     `returns`.
 
     Args:
-        step_size: The factor: a number, a schedule, or a tree of those like the params.
+        step_size: The factor: a number, a schedule, a tree of those like the params, or `by_path`.
     """
 
     step_size: Hyper = required(hyper())

@@ -29,7 +29,7 @@ from gradtx.typing import Hyper
 _SURGE = 1e6
 
 
-class _Kronecker(MatrixRule):
+class Kronecker(MatrixRule):
     """Keeps GGᵀ and GᵀG for each block of a matrix, and a costly function of each."""
 
     _: KW_ONLY
@@ -59,23 +59,23 @@ class _Kronecker(MatrixRule):
     def side_slots(self, left: str, right: str, identity: bool = False) -> dict[str, Slot]:
         def slot(side: int) -> Slot:
             def like(p: Array) -> Any:
-                return _grams(self.split(p))[side] if self.weight_dimension_numbers else None
+                return grams(self.split(p))[side] if self.weight_dimension_numbers else None
 
             return StackSlot((lambda p: identity_like(like(p))) if identity else 0.0, like=like)
 
         return {left: slot(0), right: slot(1)}
 
 
-def _grams(blocks: Array) -> tuple[Array, Array]:
+def grams(blocks: Array) -> tuple[Array, Array]:
     return exact_matmul(blocks, adjoint(blocks)), exact_matmul(adjoint(blocks), blocks)
 
 
-def _between(left: Array, x: Array, right: Array) -> Array:
+def between(left: Array, x: Array, right: Array) -> Array:
     # Rounded operands would bury the weak directions of x, which preconditioning then magnifies.
     return exact_matmul(exact_matmul(left, x), right)
 
 
-class scale_by_shampoo(_Kronecker):
+class scale_by_shampoo(Kronecker):
     """Shampoo's direction: output = L^(−1/4)·G·R^(−1/4), where L and R gather G·Gᵀ and Gᵀ·G.
 
     A leaf that is not a matrix is divided by the root of its own squares, as in Adagrad. The roots
@@ -110,7 +110,7 @@ class scale_by_shampoo(_Kronecker):
         return {"diagonal": self.updated(leaf.diagonal, abs_sq(g))}
 
     def accumulate_stacks(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        left, right = map(self.updated, (leaf.left, leaf.right), _grams(g))
+        left, right = map(self.updated, (leaf.left, leaf.right), grams(g))
         # A block that was idle has roots that are far too large for its first real gradient.
         woke = _SURGE * trace(leaf.left).real < trace(left).real
         return {
@@ -125,7 +125,7 @@ class scale_by_shampoo(_Kronecker):
         return {"left_root": left, "right_root": right}
 
     def precondition(self, g: Array, leaf: Leaf) -> dict[str, Array]:
-        return {"result": _between(leaf.left_root, g, leaf.right_root)}
+        return {"result": between(leaf.left_root, g, leaf.right_root)}
 
     def direction(self, g: Array, leaf: Leaf) -> Array:
         if self.weight_dimension_numbers:
@@ -133,7 +133,7 @@ class scale_by_shampoo(_Kronecker):
         return normalize(g, self.debiased(leaf.diagonal), self.eps, eps_in_sqrt=True)
 
 
-class scale_by_soap(_Kronecker):
+class scale_by_soap(Kronecker):
     """SOAP's direction: output = U·adam(Uᵀ·G·V)·Vᵀ, in the eigenbases of Shampoo's L and R.
 
     U and V start as the identity. At each refresh their vectors are sorted by estimated eigenvalue,
@@ -159,6 +159,9 @@ class scale_by_soap(_Kronecker):
         bases = self.side_slots("left_basis", "right_basis", identity=True)
         return {"mu": Slot(), "nu": nu} | self.side_slots("left", "right") | bases
 
+    def statistics(self, g: Array, leaf: Leaf) -> tuple[Array, Array]:
+        return grams(g)
+
     def adam(self, mu: Array, nu: Array) -> Array:
         return normalize(self.b1.debias(mu), self.b2.debias(nu), self.eps)
 
@@ -170,10 +173,10 @@ class scale_by_soap(_Kronecker):
 
     def accumulate_stacks(self, g: Array, leaf: Leaf) -> dict[str, Array]:
         before, behind = leaf.left_basis, leaf.right_basis
-        rotated, momentum = (_between(adjoint(before), x, behind) for x in (g, leaf.momentum))
+        rotated, momentum = (between(adjoint(before), x, behind) for x in (g, leaf.momentum))
         nu = self.b2.average(leaf.nu, abs_sq(rotated))
         result = before @ self.adam(momentum, nu) @ adjoint(behind)
-        left, right = map(self.b2.average, (leaf.left, leaf.right), _grams(g))
+        left, right = map(self.b2.average, (leaf.left, leaf.right), self.statistics(g, leaf))
         due = jnp.full_like(g, leaf.step % self.update_every == 0, bool, (len(g), 1, 1))
         return {"nu": nu, "left": left, "right": right, "result": result, "due": due}
 

@@ -35,6 +35,9 @@ class Row(NamedTuple):
     """Whether their updates are always zero. `None` if a link's maths is unknown."""
     axes: DimensionNumbers | None = None
     """The axes of their matrices. `None` if no link treats them as matrices."""
+    learning_rate: float | tuple[float, float] | None = None
+    """Their learning rate times the `scale` factors after their last direction. It is a lowest and
+    a highest value if it varies within a leaf, and `None` if it cannot be seen."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -75,7 +78,7 @@ class Summary:
         groups: dict[Hashable, list[Row]] = {}
         for row in self.rows[:-1]:
             start = tuple(row.name.split("/")[:depth])
-            key = start, row.rules, row.labels, row.decays, row.frozen, row.axes
+            key = start, row.rules, row.labels, row.decays, row.frozen, row.axes, row.learning_rate
             groups.setdefault(key, []).append(row)
         return Summary((*map(_merged, groups.values()), self.rows[-1]))
 
@@ -93,13 +96,14 @@ class Summary:
             "label": self._words(lambda row: "/".join(map(str, row.labels))),
             "rules": self._words(lambda row: ", ".join(row.rules)),
             "matrix axes": self._words(lambda row: _axes(row.axes)),
+            "learning rate": self._words(lambda row: _rate(row.learning_rate)),
             "decays": self._words(lambda row: _ANSWERS[row.decays]),
             "frozen": self._words(lambda row: _ANSWERS[row.frozen]),
             "state bytes": self._numbers(lambda row: row.state_bytes),
         }
         if all(len(row.paths) <= 1 for row in self.rows):
             del columns["leaves"]
-        for name in "label", "matrix axes":
+        for name in "label", "matrix axes", "learning rate":
             if not any(columns[name]):
                 del columns[name]
         return tabulate.tabulate(
@@ -123,6 +127,10 @@ def _axes(axes: DimensionNumbers | None) -> str:
     """The inputs by the outputs, such as `0 × 1,2`."""
     sides = (axes.reduction_axis, axes.output_axis) if axes else ()
     return " × ".join(",".join(map(str, np.ravel(side))) for side in sides)
+
+
+def _rate(rate: float | tuple[float, float] | None) -> str:
+    return "" if rate is None else " to ".join(f"{x:.3g}" for x in np.ravel(rate))
 
 
 def _merged(rows: Sequence[Row]) -> Row:

@@ -16,6 +16,10 @@ MATRICES = "muon", "shampoo", "soap", "galore"
 # The files under tests/ that check what has no case here.
 ELSEWHERE = {
     "matrices/test_authors.py": [*MATRICES, *(f"scale_by_{name}" for name in MATRICES)],
+    "matrices/test_successors.py": ["normuon", "scale_by_normuon", "psgd_kron", "scale_by_kron"],
+    "combinators/test_stability.py": ["skip_spikes", "dynamic_loss_scale", "qk_clip"],
+    "combinators/test_cautious_decay.py": ["cautious_weight_decay"],
+    "combinators/test_metrics.py": ["with_metrics"],
     "authors/test_noise.py": ["noisy_sgd", "add_noise", "hutchinson_estimator_diag_hessian"],
     "authors/test_complex.py": ["conjugate", "split_real_and_imaginary"],
     "core/test_sparse.py": ["torch.sparse_adam"],

@@ -16,7 +16,7 @@ def test_every_hyperparameter_can_be_read_and_set_under_its_listed_name(tx):
         pytest.skip("it keeps them in the state; see test_inject.py")
     listed = gradtx.hyperparameters(tx)
     assert len(jax.tree.leaves(listed)) == len(jax.tree.leaves(tx)) - 3 * has_link(
-        tx, "scale_by_muon"
+        tx, "scale_by_muon", "scale_by_normuon"
     )  # ns_coeffs
     for name, value in listed.items():
         assert gradtx.get_hyperparameter(tx, name) == value

@@ -16,7 +16,7 @@ from tests.support import assert_close, draw, draws, stack, train
 
 RATES = [0.5, 0.25, 0.125]
 FALLING = gradtx.linear_schedule(4.0, 0.0, 4)
-PLAIN = {"chain", "named_chain", "scale_by_muon", "inject_hyperparams"}
+PLAIN = {"chain", "named_chain", "scale_by_muon", "scale_by_normuon", "inject_hyperparams"}
 
 
 def descended(rates):

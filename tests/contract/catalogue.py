@@ -68,6 +68,8 @@ ARGUMENTS = {
     "noise_multiplier": 0.1,
     "max_backtracking_steps": 9,
     "max_linesearch_steps": 9,
+    "queries": matrices,
+    "head_axis": -1,
 }
 
 # Where the required arguments alone would build something trivial or invalid.
@@ -102,6 +104,12 @@ SPECIAL = {
     "momo_adam": lambda f: f(5.0, weight_decay=0.01),
     "simplified_ademamix": lambda f: f(0.1, alpha=0.5),
     "inject_hyperparams": lambda f: f(gradtx.adamw)(ARGUMENTS["schedule"], weight_decay=0.2),
+    "qk_clip": lambda f: f(ARGUMENTS["tx"], matrices, -1, 1.9),
+    "cautious_weight_decay": lambda f: f(gradtx.adamw(0.1, weight_decay=0.2)),
+    "skip_spikes": lambda f: f(ARGUMENTS["tx"], 3.0, 3, watch="both", warmup_steps=2),
+    "dynamic_loss_scale": lambda f: f(ARGUMENTS["tx"], 2.0, 1.5, growth_interval=2),
+    "with_metrics": lambda f: f(SPECIAL["chain"](gradtx.chain)),
+    "scale_by_normuon": lambda f: gradtx.masked(f(), matrices),
     "stateless": lambda f: f(halved, returns="gradient"),
     "stateless_with_tree_map": lambda f: f(halved, returns="gradient"),
 }

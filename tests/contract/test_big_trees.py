@@ -30,7 +30,7 @@ READ_WHOLE_LEAVES = [
     *("scale_by_muon", "scale_by_shampoo", "scale_by_soap", "scale_by_galore", "centralize"),
     *("clip_by_block_rms", "scale_by_param_block_rms", "scale_by_param_block_norm"),
     *("adaptive_grad_clip", "graft", "cautious", "scale_by_distance_over_gradients"),
-    "quantize_state",
+    *("quantize_state", "scale_by_normuon", "scale_by_kron"),
 ]
 
 

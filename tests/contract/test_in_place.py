@@ -62,6 +62,9 @@ MEASURED = {
     "sm3": (1.00, 1.00),
     "soap": (2.73, 2.73),
     "sophia": (2.53, 2.33),
+    **dict.fromkeys(("dynamic_loss_scale", "with_metrics"), (1.00, 1.00)),
+    **dict.fromkeys(("normuon", "scale_by_normuon"), (0.77, 0.77)),
+    **dict.fromkeys(("psgd_kron", "scale_by_kron"), (3.24, 3.24)),
 }
 
 CASES = TRANSFORMATIONS | {name: recipe.build(gradtx) for name, recipe in RECIPES.items()}

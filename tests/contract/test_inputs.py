@@ -133,6 +133,7 @@ def numeric_arguments():
         for argument in inspect.signature(factory).parameters.values():
             value = required.get(argument.name, argument.default)
             is_number = type(value) in (int, float) or isinstance(value, gradtx.Schedule)
+            is_number &= argument.name != "head_axis"  # Only a leaf can show that it is wrong.
             if is_number or argument.name in ("momentum", "dampening", "learning_rate"):
                 yield pytest.param(factory, required, argument.name, id=f"{name}-{argument.name}")
 

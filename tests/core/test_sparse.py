@@ -82,7 +82,7 @@ DENSE = [
     *("scale_by_trust_ratio", "scale_by_factored_rms", "scale_by_novograd", "scale_by_sm3"),
     *("scale_by_muon", "scale_by_shampoo", "scale_by_soap", "scale_by_galore", "centralize"),
     *("clip_by_block_rms", "scale_by_param_block_rms", "scale_by_param_block_norm"),
-    *("adaptive_grad_clip", "graft", "cautious", "flatten"),
+    *("adaptive_grad_clip", "graft", "cautious", "flatten", "scale_by_normuon", "scale_by_kron"),
     # They keep a copy of the params, or a total.
     *("lookahead", "average_params", "schedule_free", "sam", "mechanize", "scale_by_lbfgs"),
     *("prodigy_step", "dadapt_step", "scale_by_distance_over_gradients", "scale_by_madgrad"),
@@ -99,7 +99,7 @@ PARAMS, GRADS = {"w": TABLE, "b": TABLE[0]}, {"w": SPARSE[0], "b": TABLE[1]}
 
 def expected_mode(tx):
     # The tests' loss and examples are made from dense gradients.
-    if calls_the_loss(tx) or has_link(tx, "differentially_private_aggregate"):
+    if calls_the_loss(tx) or has_link(tx, "differentially_private_aggregate", "qk_clip"):
         return None
     return "dense" if has_link(tx, *DENSE) or tx is TORCH_MOMENTUM else "lazy"
 

@@ -18,6 +18,8 @@ MUON = gradtx.muon(0.1, stacked="scanned")
 OPTIONS = {"relative_eps": 0.1, "update_every": 2, "block_size": 8, "stacked": "scanned"}
 OPTIMIZERS = {
     "muon": MUON,
+    "normuon": gradtx.normuon(0.1, stacked="scanned"),
+    "kron": gradtx.psgd_kron(0.1, initial_steps=1, **OPTIONS),
     "shampoo": gradtx.shampoo(0.1, **OPTIONS),
     "soap": gradtx.soap(0.1, eps=1e-2, **OPTIONS),
 }

@@ -11,13 +11,14 @@ from jax.typing import DTypeLike
 
 from gradtx.core.module.base import static
 from gradtx.core.module.hyper import (
+    ByPath,
     PerLayer,
     as_schedule,
     map_settings,
     unpacked_if_per_layer,
     with_arrays,
 )
-from gradtx.core.trees.labels import Labels
+from gradtx.core.trees.labels import Labels, PathLabels
 
 
 def as_number(x: Any) -> Any:
@@ -79,9 +80,7 @@ def hyper(default: Any = dataclasses.MISSING, optional: bool = False, **limits: 
 
     def convert_setting(x: Any) -> Any:
         if isinstance(x, Labels):
-            raise ValueError(
-                "takes a tree of values, and no path patterns. For those, use partition."
-            )
+            raise ValueError("takes by_path only as its whole value, and not inside a tree.")
         if not callable(x):
             allowed.check(x := as_number(x))
             return unpacked_if_per_layer(x)
@@ -93,6 +92,7 @@ def hyper(default: Any = dataclasses.MISSING, optional: bool = False, **limits: 
     def convert(value: Any) -> Any:
         if value is None and default is not None and not optional:
             raise ValueError("must be a real number, got None.")
+        value = ByPath(*value.numbered()) if isinstance(value, PathLabels) else value
         return map_settings(convert_setting, value)
 
     metadata = {"static": False, "convert": convert, "hyper": True, "range": allowed}

@@ -1,6 +1,6 @@
 """Hyperparameters: the forms that they take, and their values at a given step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from gradtx.core.module.base import Module, data, required, static
+from gradtx.core.trees.labels import Labels
+from gradtx.core.trees.layout import Layout
 from gradtx.numerics import total_weight
 
 _MOST_LAYERS = 512
@@ -104,6 +106,25 @@ class PerLayer(Module):
 
     def __repr__(self) -> str:
         return f"array({list(self.values)}).reshape{self.shape}"
+
+
+class ByPath(Module):
+    """A hyperparameter that was given with `by_path`. Its values are pytree leaves."""
+
+    values: tuple[Any, ...] = required(data())
+    places: Labels = required(static())
+    """For each leaf, the index of its value."""
+
+
+def for_leaves(value: Any, layout: Layout, positions: Iterable[int], what: str) -> dict[int, Any]:
+    """Each leaf's own number, array or schedule, from a hyperparameter of any form."""
+    if isinstance(value, ByPath):
+        places: dict[int, Any] = value.places.resolve(layout, positions, what)
+        return {i: value.values[n] for i, n in places.items()}
+    settings = Layout(value, is_setting)
+    if settings.paths == [()]:
+        return dict.fromkeys(positions, value)
+    return layout.spread(settings, positions, what)
 
 
 def unpacked_if_per_layer(x: Any) -> Any:

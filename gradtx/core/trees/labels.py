@@ -68,7 +68,7 @@ class ResolvedLabels(Labels):
 
 
 @dataclasses.dataclass(frozen=True)
-class _PathLabels(Labels):
+class PathLabels(Labels):
     patterns: tuple[tuple[Pattern, Hashable], ...]
     default: Hashable
 
@@ -90,30 +90,39 @@ class _PathLabels(Labels):
                 raise ValueError(f"{what} has no pattern for {layout.describe(i)}, and no default.")
         return resolved
 
+    def numbered(self) -> tuple[tuple[Any, ...], Labels]:
+        """The labels, and the same patterns with each label's index in its place."""
+        values = (
+            *(label for _, label in self.patterns),
+            *[self.default] * (self.default is not None),
+        )
+        patterns = tuple((pattern, n) for n, (pattern, _) in enumerate(self.patterns))
+        return values, PathLabels(patterns, None if self.default is None else len(patterns))
+
     def __repr__(self) -> str:
         return f"by_path({dict(self.patterns)!r}, default={self.default!r})"
 
 
-def by_path(patterns: Mapping[Pattern, Hashable], default: Hashable = None) -> Labels:
-    """Labels or masks leaves by their paths, which look like `encoder/layers/0/bias`.
+def by_path(patterns: Mapping[Pattern, Any], default: Any = None) -> Labels:
+    """Gives leaves a label, a bool or a value by their paths, such as `encoder/layers/0/bias`.
 
     A string is a glob that matches any run of whole path components, so `"bias"` takes every bias
     and `"encoder"` everything below it. Brackets stand for themselves if a path has them, and else
     for a set of characters. A compiled regular expression is searched for in the path.
 
     Args:
-        patterns: A dict from patterns to labels, or to bools. The first pattern that matches wins.
-            One that matches no leaf is an error.
+        patterns: A dict from patterns to labels, bools, or the values of a hyperparameter. The
+            first pattern that matches wins. One that matches no leaf is an error.
         default: The label of the other leaves. Without one, every leaf must match.
 
     Returns:
-        A value for any argument that takes a mask or labels.
+        A value for any argument that takes a mask, labels, or a hyperparameter for each leaf.
 
     Examples:
         >>> decayed = gradtx.by_path({"bias": False, "norm*": False}, default=True)
         >>> tx = gradtx.adamw(1e-3, mask=decayed)
     """
-    return _PathLabels(tuple(patterns.items()), default)
+    return PathLabels(tuple(patterns.items()), default)
 
 
 def as_labels(labels: Any) -> Labels:

@@ -1,0 +1,185 @@
+"""Skipping spikes, and scaling a float16 loss."""
+
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gradtx.backend.shards import mean_of_replicas
+from gradtx.combinators.guards import Guard
+from gradtx.combinators.partition import freeze
+from gradtx.core.context import Context
+from gradtx.core.functions import call_on_leaves
+from gradtx.core.module.base import FieldError
+from gradtx.core.module.fields import choice, hyper, integer
+from gradtx.core.plan import Plan
+from gradtx.core.protocol import Node
+from gradtx.core.trees.layout import Leaves
+from gradtx.numerics import cast, increment, widen
+from gradtx.pytrees import all_finite, global_norm
+from gradtx.typing import Hyper
+
+# Values that hardly vary must not make a spike of a rounding error.
+_LEAST_RELATIVE_DEVIATION = 1e-3
+
+
+class skip_spikes(Guard):
+    """Skips a step whose gradient norm or loss is far above the recent ones, or is not finite.
+
+        skip if x > mean + threshold·deviation,   over the last `window` steps that were applied
+
+    The updates are then zeros, and `inner`'s state does not change. `state.skipped` counts the
+    skips. Put any clipping inside, since it would hide a spike.
+
+    Args:
+        threshold: The number of standard deviations that makes a spike.
+        window: The number of values to keep.
+        watch: `"gradient"`, `"loss"` or `"both"`. For the loss, call `update(..., value=loss)`.
+        warmup_steps: Until this many values are known, only those that are not finite are skipped.
+        max_consecutive_skips: After this many skips in a row, a finite value is taken to be the
+            new level, and is let through.
+
+    Examples:
+        >>> tx = gradtx.skip_spikes(gradtx.sgd(1.0), warmup_steps=3)
+        >>> state = tx.init(0.0)
+        >>> for grad in 1.0, 1.2, 0.9, 50.0:
+        ...     update, state = tx.update(grad, state)
+        >>> float(update), int(state.skipped)
+        (0.0, 1)
+
+    References:
+        Team OLMo, `SkipStepOptimizer`, https://github.com/allenai/OLMo-core
+    """
+
+    threshold: Hyper = hyper(6.0, at_least=0)
+    window: int = integer(128, at_least=2)
+    _: KW_ONLY
+    watch: str = choice("gradient", "loss", "both")
+    warmup_steps: int = integer(16, at_least=2)
+    max_consecutive_skips: int = integer(8)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.warmup_steps > self.window:
+            raise FieldError(
+                self.name, "warmup_steps", f"must be at most the window, {self.window}."
+            )
+
+    @property
+    def extra_args(self) -> tuple[str, ...]:
+        return () if self.watch == "gradient" else ("value",)
+
+    def init_state(self, ctx: Context) -> Any:
+        counts = dict.fromkeys(("applied", "skipped", "skipped_in_a_row"), ctx.count)
+        return counts | {
+            "recent": jnp.zeros((1 + (self.watch == "both"), self.window), jnp.float32)
+        }
+
+    def decide(self, grads: Leaves, state: Any, ctx: Context) -> tuple[Array, dict[str, Any]]:
+        recent, size = state["recent"], lax.stop_gradient(call_on_leaves(global_norm, ctx, grads))
+        watched = [size] * (self.watch != "loss")
+        watched += [self._loss(size, ctx)] if self.extra_args else []
+        now = jnp.stack([cast(x, recent.dtype) for x in watched])
+
+        is_known = jnp.arange(self.window) < ctx.count
+        # In units of the largest, no square overflows.
+        unit = jnp.maximum(abs(recent).max(1), jnp.finfo(recent.dtype).tiny)
+        known = recent / unit[:, None]
+        mean, deviation = known.mean(1, where=is_known), known.std(1, ddof=1, where=is_known)
+        deviation = jnp.maximum(deviation, _LEAST_RELATIVE_DEVIATION * abs(mean))
+        threshold = cast(ctx.scalar(self.threshold, "threshold"), recent.dtype)
+        is_spike = (now / unit > mean + threshold * deviation).any()
+        in_a_row = state["skipped_in_a_row"]
+        may_skip = (ctx.count >= self.warmup_steps) & (in_a_row < self.max_consecutive_skips)
+        go = jnp.isfinite(size) & jnp.isfinite(now).all() & ~(is_spike & may_skip)
+
+        is_replaced = go & (jnp.arange(self.window) == ctx.count % self.window)
+        return go, {
+            "recent": jnp.where(is_replaced, now[:, None], recent),
+            "skipped": jnp.where(go, state["skipped"], increment(state["skipped"])),
+            "skipped_in_a_row": jnp.where(go, 0, increment(in_a_row)),
+        }
+
+    def _loss(self, like: Array, ctx: Context) -> Array:
+        value = ctx.extra["value"]
+        if getattr(value, "shape", None) != ():
+            raise ctx.plan.error(f"value must be the loss, a single number, got {value!r}.")
+        # Devices that share a gradient must agree, though each has the loss of its own examples.
+        untyped = ctx.shards and not ctx.shards.typed and ctx.shards.declared
+        declared = frozenset().union(*(untyped or {}).values())
+        return mean_of_replicas(lax.stop_gradient(value), like, declared)
+
+    def metrics(self, node: Node, count: Array) -> dict[str, Array]:
+        return {"skipped_steps": node.state["skipped"]}
+
+
+class dynamic_loss_scale(Guard):
+    """Keeps float16 gradients from underflowing, with the largest loss scale that stays finite.
+
+    Differentiate `state.loss_scale * loss`. This divides the gradients by that scale in float32,
+    and hands them to `inner`. If one is not finite, it skips the step and lowers the scale.
+    `state.skipped` counts the skips. bfloat16 has float32's range, and needs no scaling.
+
+    Args:
+        init_scale: The first scale.
+        growth_factor: What the scale is multiplied by after `growth_interval` finite steps.
+        backoff_factor: What it is multiplied by when a step is skipped.
+        growth_interval: That number of steps in a row.
+        min_scale: The lowest scale.
+
+    Examples:
+        >>> tx = gradtx.dynamic_loss_scale(gradtx.sgd(1.0))
+        >>> state = tx.init(0.0)
+        >>> loss = lambda w: 1e-8 * w.astype(jnp.float16).astype(jnp.float32)
+        >>> grad = jax.grad(lambda w: state.loss_scale * loss(w))(0.0)
+        >>> print(f"{tx.update(grad, state)[0]:.1e}")
+        -1.0e-08
+
+    References:
+        Micikevicius et al., 2018, https://arxiv.org/abs/1710.03740
+    """
+
+    init_scale: Hyper = hyper(2.0**15, at_least=2.0**-126)
+    growth_factor: Hyper = hyper(2.0, at_least=1)
+    backoff_factor: Hyper = hyper(0.5, at_least=0, at_most=1)
+    growth_interval: int = integer(2000)
+    min_scale: Hyper = hyper(1.0, at_least=2.0**-126)
+
+    scales_loss = True
+
+    def check_plan(self, plan: Plan) -> None:
+        for inner in plan.ancestors()[1:]:
+            outer = inner.parent or inner
+            before = outer.children[: outer.children.index(inner)] if outer.tx.sequential else []
+            sees_all = outer.leaves - outer.frozen <= inner.leaves | inner.frozen
+            if not sees_all or not all(isinstance(x.tx, freeze) for x in before):
+                raise plan.error(
+                    "a link outside dynamic_loss_scale would get gradients that are still scaled. "
+                    "Wrap the whole optimizer in it, clipping included."
+                )
+
+    def init_state(self, ctx: Context) -> Any:
+        counts = dict.fromkeys(("applied", "skipped", "finite_in_a_row"), ctx.count)
+        return counts | {"loss_scale": cast(ctx.scalar(self.init_scale, "init_scale"), jnp.float32)}
+
+    def decide(self, grads: Leaves, state: Any, ctx: Context) -> tuple[Array, dict[str, Any]]:
+        go, scale = call_on_leaves(all_finite, ctx, grads), state["loss_scale"]
+        growth, backoff, lowest = (
+            cast(ctx.scalar(getattr(self, name), name), scale.dtype)
+            for name in ("growth_factor", "backoff_factor", "min_scale")
+        )
+        in_a_row = jnp.where(go, state["finite_in_a_row"] + 1, 0) % self.growth_interval
+        grown = jnp.where((in_a_row == 0) & jnp.isfinite(growth * scale), growth * scale, scale)
+        return go, {
+            "loss_scale": jnp.where(go, grown, jnp.maximum(backoff * scale, lowest)),
+            "finite_in_a_row": in_a_row,
+            "skipped": jnp.where(go, state["skipped"], increment(state["skipped"])),
+        }
+
+    def inner_gradients(self, grads: Leaves, old_state: Any) -> Leaves:
+        scale, wide = old_state["loss_scale"], {i: widen(g) for i, g in grads.items()}
+        return {i: 1 / cast(scale, g.dtype) * g for i, g in wide.items()}
+
+    def metrics(self, node: Node, count: Array) -> dict[str, Array]:
+        return {"skipped_steps": node.state["skipped"], "loss_scale": node.state["loss_scale"]}
