@@ -214,7 +214,7 @@ def test_a_model_too_large_for_any_memory_takes_none(compilations):
 def test_integers_are_frozen_and_what_is_no_array_has_no_row():
     params = {"act": jnp.tanh, "ids": np.arange(5), "name": "x", "none": None, "w": 1.0}
     ids, w, _ = gradtx.summary(gradtx.adamw(0.1), params).rows
-    assert ids == ("ids", ("ids",), 5, 0, (), (), False, True, None)
+    assert ids == ("ids", ("ids",), 5, 0, (), (), False, True, None, None)
     assert (w.name, w.size, w.state_bytes, w.decays, w.frozen) == ("w", 1, 8, True, False)
 
 

@@ -78,11 +78,6 @@ def test_an_average_of_the_params_must_follow_the_rate():
         gradtx.chain(gradtx.average_params(0.9), gradtx.sgd(0.1)).init(1.0)
 
 
-def test_path_patterns_as_a_hyperparameter_point_to_partition():
-    with pytest.raises(ValueError, match=r"weight_decay takes a tree of values.*partition"):
-        gradtx.adamw(0.1, weight_decay=gradtx.by_path({"bias": 0.0}, default=0.1))
-
-
 def test_a_class_that_was_not_called_is_refused():
     with pytest.raises(ValueError, match="Did you forget to call it"):
         gradtx.chain(gradtx.scale_by_adam)

@@ -1,6 +1,7 @@
 """Each matrix is worked on by one device, and the result is that of a single device."""
 
 import functools
+import itertools
 import re
 
 import jax
@@ -19,7 +20,7 @@ OPTIONS = {"relative_eps": 0.1, "update_every": 2, "block_size": 8, "stacked": "
 OPTIMIZERS = {
     "muon": MUON,
     "normuon": gradtx.normuon(0.1, stacked="scanned"),
-    "kron": gradtx.psgd_kron(0.1, initial_steps=1, **OPTIONS),
+    "psgd_kron": gradtx.psgd_kron(0.1, initial_steps=1, **OPTIONS),
     "shampoo": gradtx.shampoo(0.1, **OPTIONS),
     "soap": gradtx.soap(0.1, eps=1e-2, **OPTIONS),
 }
@@ -48,11 +49,13 @@ def on_one_device(tx):
 
 @both_axis_types
 @pytest.mark.parametrize(
-    "layout",
-    [k if k == "two axes" else pytest.param(k, marks=pytest.mark.exhaustive) for k in LAYOUTS],
-)
-@pytest.mark.parametrize(
-    "name", ["muon", *(pytest.param(k, marks=pytest.mark.exhaustive) for k in ("shampoo", "soap"))]
+    ("name", "layout"),
+    [
+        pytest.param(*pair, marks=[pytest.mark.exhaustive] * (pair != ("muon", "two axes")))
+        for pair in itertools.product(OPTIMIZERS, LAYOUTS)
+        # All share the code that places the matrices.
+        if pair[0] in ("muon", "soap") or pair[1] == "two axes"
+    ],
 )
 def test_the_result_and_the_params_sharding(name, layout, kind):
     sizes, spec = LAYOUTS[layout]
@@ -85,7 +88,7 @@ def test_a_device_has_a_quarter_of_the_products(name, kind):
     assert 0 < 4 * hlo.count(text)["flops"] == hlo.count(compiled_text(tx, whole))["flops"]
 
 
-@pytest.mark.parametrize("name", ["shampoo", "soap"])
+@pytest.mark.parametrize("name", ["psgd_kron", "shampoo", "soap"])
 @pytest.mark.exhaustive
 def test_a_refresh_is_one_conditional(name):
     assert len(re.findall(r" conditional\(", compiled_text(OPTIMIZERS[name], PARAMS))) == 1
