@@ -181,6 +181,7 @@ GradientTransformationExtraArgs = GradientTransformation
 if TYPE_CHECKING:
     from gradtx import (
         contrib,
+        curvature,
         dialects,
         losses,
         meta,
@@ -360,6 +361,7 @@ if TYPE_CHECKING:
 else:
     _MODULES = (
         *("contrib", "dialects", "losses", "meta", "microbatching", "projections", "second_order"),
+        "curvature",
         *("transforms", "tree", "tree_utils"),
     )
     # Where the other names are looked for, with the most used first.
@@ -526,6 +528,7 @@ __all__ = [
     "count_per_leaf",
     "ctc_loss",
     "ctc_loss_with_forward_probs",
+    "curvature",
     "dadapt_adamw",
     "data",
     "decay_rate",

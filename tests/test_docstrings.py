@@ -12,6 +12,7 @@ MODULES = (
     *("", ".contrib", ".losses", ".meta", ".microbatching", ".numerics", ".projections"),
     *(".schedules", ".second_order", ".transforms", ".tree", ".tree_utils", ".dialects.caffe2"),
     *(".dialects.libtorch", ".dialects.lr_scheduler", ".dialects.sonnet", ".dialects.torch"),
+    ".curvature",
 )
 PUBLIC = {
     item: f"gradtx{space}.{name}"

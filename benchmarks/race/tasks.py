@@ -2,6 +2,7 @@
 
 import functools
 import gzip
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -100,7 +101,7 @@ def _next_byte_loss(params, tokens, dtype):
 
 
 def convnet(data, width, dtype):
-    """Fashion-MNIST (Xiao et al., 2017), for 2.6 epochs."""
+    """Fashion-MNIST (Xiao et al., 2017). A batch grows with the model."""
 
     def part(name):
         folder = data / "datasets/fashion-mnist"
@@ -120,7 +121,7 @@ def convnet(data, width, dtype):
 
     def batch(train, key):
         """Half of the images are mirrored."""
-        rows = jax.random.randint(key, (2, 128), 0, len(train[0]))
+        rows = jax.random.randint(key, (2, width), 0, len(train[0]))
         images, labels = (x[rows] for x in train)
         return jnp.concatenate([images[0], images[1, :, :, ::-1]]), labels.ravel()
 
@@ -128,11 +129,19 @@ def convnet(data, width, dtype):
     return Task(init, batch, loss, 600, part("train"), part("t10k"))
 
 
+def _convolved(x, kernel, stride):
+    """As one product, since XLA's own convolution is very slow inside a loop on a CPU."""
+    side, padded = x.shape[1], jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    corners = itertools.product(range(3), repeat=2)
+    windows = [padded[:, i : i + side : stride, j : j + side : stride] for i, j in corners]
+    return jnp.concatenate(windows, -1) @ kernel.reshape(-1, kernel.shape[-1])
+
+
 def _class_loss(params, batch, dtype):
     params, (images, labels) = gradtx.tree.cast(params, dtype), batch
-    x, axes = images.astype(dtype) / 90 - 0.8, ("NHWC", "HWIO", "NHWC")
+    x = images.astype(dtype) / 90 - 0.8
     for layer, stride in zip(params["convs"], (2, 1, 2, 2), strict=True):
-        x = jax.lax.conv_general_dilated(x, layer["kernel"], [stride] * 2, "SAME", None, None, axes)
+        x = _convolved(x, layer["kernel"], stride)
         x = jax.nn.relu(_normalized(x + layer["bias"]))
     logits = (x.reshape(len(x), -1) @ params["class_embedding"].T).astype(jnp.float32)
     return gradtx.softmax_cross_entropy_with_integer_labels(logits, labels).mean()

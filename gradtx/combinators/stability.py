@@ -161,12 +161,14 @@ class dynamic_loss_scale(Guard):
 
     def init_state(self, ctx: Context) -> Any:
         counts = dict.fromkeys(("applied", "skipped", "finite_in_a_row"), ctx.count)
-        return counts | {"loss_scale": cast(ctx.scalar(self.init_scale, "init_scale"), jnp.float32)}
+        # The scale cancels, so its true derivative is 0.
+        scale = lax.stop_gradient(ctx.scalar(self.init_scale, "init_scale"))
+        return counts | {"loss_scale": cast(scale, jnp.float32)}
 
     def decide(self, grads: Leaves, state: Any, ctx: Context) -> tuple[Array, dict[str, Any]]:
         go, scale = call_on_leaves(all_finite, ctx, grads), state["loss_scale"]
         growth, backoff, lowest = (
-            cast(ctx.scalar(getattr(self, name), name), scale.dtype)
+            cast(lax.stop_gradient(ctx.scalar(getattr(self, name), name)), scale.dtype)
             for name in ("growth_factor", "backoff_factor", "min_scale")
         )
         in_a_row = jnp.where(go, state["finite_in_a_row"] + 1, 0) % self.growth_interval

@@ -9,15 +9,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradtx.core.module.fields import Range
+from gradtx.meta.adjoint import Adjoint
 from gradtx.meta.inputs import as_integer, as_loss, check_options, strongly_typed
+from gradtx.meta.learned import Learned
 from gradtx.meta.problem import Problem, Unrolled
-from gradtx.meta.step import Carry, Run
+from gradtx.meta.step import Run
 from gradtx.meta.sweep import plain_scan
-from gradtx.meta.unconstrained import Learnable
+from gradtx.meta.training_step import Carry
 from gradtx.pytrees import PyTree, flatten
 
 _OPTIONS = (
-    *("noise_key", "sigma", "pairs", "pairs_at_once", "outer_loss"),
+    *("noise_key", "sigma", "pairs", "pairs_at_once", "outer_loss", "hyper", "max_loss"),
     *("steps", "state", "key", "has_aux", "model_state"),
 )
 
@@ -28,7 +30,7 @@ class Particles(NamedTuple):
     runs: Carry
     """Axis 1 has the two runs of a pair."""
     noise: list[Array]
-    """For each leaf of the optimizer, the sum of ε/σ over the windows so far."""
+    """For each learned leaf, the sum of ε/σ over the windows so far."""
 
 
 class Estimate(NamedTuple):
@@ -36,29 +38,30 @@ class Estimate(NamedTuple):
 
     Args:
         value: The mean objective of the perturbed runs.
-        grad: The estimated gradient, as a tree like `tx`.
+        grad: The estimated gradient: a tree like `tx`, like `hyper`, or like the pair if both are
+            learned.
         standard_error: The standard error of each of its elements.
         particles: The perturbed runs, for the next call of `persistent_es`.
+        diverged: The number of runs that diverged. Their pairs are left out of the other fields,
+            which are NaN if no pair remains.
     """
 
     value: Array
-    """The mean outer loss of the perturbed runs."""
     grad: Any
-    """The estimated gradient, shaped like the optimizer."""
     standard_error: Any
-    """That of each element of `grad`."""
     particles: Particles | None
+    diverged: Array
 
 
 def antithetic_es(
     loss_fn: Callable[..., Any], tx: Any, params: PyTree, batches: PyTree = None, **options: Any
 ) -> Estimate:
-    """Estimates the gradient with respect to `tx` from pairs of perturbed runs.
+    """Estimates the gradient with respect to `tx` or `hyper` from pairs of perturbed runs.
 
         gradient ≈ the mean of ε·(objective(tx + σ·ε) − objective(tx − σ·ε)) / 2σ
 
     Args:
-        tx: The result of `learnable`, which no perturbation can make invalid.
+        tx: The optimizer. If it comes from `learnable`, it is perturbed.
         **options: Those of `persistent_es`.
 
     Returns:
@@ -89,13 +92,13 @@ def persistent_es(
     particles: Particles | None = None,
     **options: Any,
 ) -> Estimate:
-    """Estimates the gradient with respect to `tx` of one window's loss in a longer run.
+    """Estimates the gradient of one window's loss in a longer run.
 
     Each pair of runs lives on from window to window and remembers its perturbations. So `tx` can be
     updated after each window, without the bias of truncation.
 
     Args:
-        tx: The result of `learnable`, which no perturbation can make invalid.
+        tx: The optimizer. If it comes from `learnable`, it is perturbed.
         params: Where the runs start if there are no `particles`.
         particles: Those of the previous window's estimate.
         **options: `steps`, `state`, `key`, `has_aux` and `model_state` as for `unroll`, and these.
@@ -104,6 +107,8 @@ def persistent_es(
             `pairs`: How many pairs of runs. Default 32.
             `pairs_at_once`: How many are computed together, to bound memory. Default all.
             `outer_loss`: A function of one run's `Unrolled`. Default the sum of its losses.
+            `hyper`: Any pytree of floats to perturb, which `loss_fn` gets as its last argument.
+            `max_loss`: A run has diverged if its outer loss is above this, or is not finite.
 
     Returns:
         An `Estimate`.
@@ -127,15 +132,17 @@ def _estimate(
     sigma: Any = 0.1,
     pairs: int | None = None,
     pairs_at_once: int | None = None,
-    outer_loss: Callable[[Unrolled], Array] = lambda result: result.losses.sum(),
+    outer_loss: Callable[[Unrolled], Array] | None = None,
+    hyper: PyTree = None,
+    max_loss: Any = math.inf,
     **problem_options: Any,
 ) -> Estimate:
-    if not isinstance(tx, Learnable):
-        raise TypeError(f'{name}: say what to perturb, as in meta.learnable(tx, "learning_rate").')
+    learned = Learned(name, "perturb", tx, hyper, outer_loss)
+    objective = outer_loss or (lambda result: result.losses.sum())
     if noise_key is None:
         raise TypeError(f"{name}: pass a PRNG key for the perturbations as noise_key.")
-    problem = Problem(name, loss_fn, tx, params, batches, **problem_options)
-    leaves, treedef = flatten(tx)
+    problem = Problem(name, loss_fn, tx, params, batches, hyper=learned.hyper, **problem_options)
+    leaves, treedef = flatten(learned.tree)
     try:
         Range(at_least=math.ulp(0)).check(sigma)
     except ValueError:
@@ -150,10 +157,10 @@ def _estimate(
 
     def run(sign: Array, noise: list[Array], start: Carry | None) -> tuple[Array, Carry]:
         moved = [x + (sign * sigma * e).astype(x.dtype) for x, e in zip(center, noise, strict=True)]
-        tx = treedef.unflatten(moved)
-        perturbed = Run(problem.step_with(tx), start or problem.start_with(tx), problem.data)
-        end, reports = plain_scan(perturbed, problem.steps)
-        return as_loss(outer_loss(problem.result(end, reports)), f"{name}: outer_loss"), end
+        tx, hyper = learned.parts(treedef.unflatten(moved))
+        perturbed = Run(problem.step_with(tx, hyper), start or problem.start_with(tx), problem.data)
+        end, reports = plain_scan(problem.steps, Adjoint(), perturbed)
+        return as_loss(objective(problem.result(end, reports)), f"{name}: outer_loss"), end
 
     def pair(given: tuple[Array, Particles | None]) -> tuple[Array, list[Array], Particles]:
         key, old = given
@@ -163,10 +170,17 @@ def _estimate(
         values, runs = both(jnp.array([1.0, -1.0]), noise, old and old.runs)
         total = [e / sigma + (old.noise[i] if old else 0) for i, e in enumerate(noise)]
         slope = (values[0] - values[1]) / 2
-        return values.mean(), [slope.astype(e.dtype) * e for e in total], Particles(runs, total)
+        return values, [slope.astype(e.dtype) * e for e in total], Particles(runs, total)
 
     lanes = jax.random.split(noise_key, pairs), particles
     values, samples, particles = lax.map(pair, lanes, batch_size=pairs_at_once or pairs)
-    grad = treedef.unflatten(x.mean(0) for x in samples)
-    error = treedef.unflatten(x.std(0, ddof=1) / pairs**0.5 for x in samples)
-    return Estimate(values.mean(), grad, error, particles)
+    is_sound = jnp.isfinite(values) & (values <= max_loss)
+
+    def kept(x: Array) -> Array:
+        return jnp.expand_dims(is_sound.all(1), tuple(range(1, x.ndim)))
+
+    grad = treedef.unflatten(x.mean(0, where=kept(x)) for x in samples)
+    error = treedef.unflatten(
+        x.std(0, ddof=1, where=kept(x)) / kept(x).sum().astype(x.dtype) ** 0.5 for x in samples
+    )
+    return Estimate(values.mean(where=kept(values)), grad, error, particles, (~is_sound).sum())

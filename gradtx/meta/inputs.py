@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 
 from gradtx.core.transformation import GradientTransformation, as_transformation
-from gradtx.core.trees.layout import Layout, Leaves
 from gradtx.pytrees import PyTree
 
 
@@ -32,19 +31,22 @@ def check_options(name: str, options: Iterable[str], known: Sequence[str]) -> No
             raise TypeError(f"{name}: there is no option {option!r}. Choose from {list(known)}.")
 
 
-def count_steps(name: str, batches: PyTree, steps: Any) -> int:
+def count_steps(
+    name: str, batches: PyTree, steps: Any, keywords: tuple[str, str] = ("batches", "steps")
+) -> int:
     """The length that `steps` and all arrays in `batches` agree on."""
-    lengths = {} if steps is None else {"steps": as_integer(steps, f"{name}: steps")}
+    data, count = keywords
+    lengths = {} if steps is None else {count: as_integer(steps, f"{name}: {count}")}
     for path, leaf in jax.tree.leaves_with_path(batches):
-        where = "batches" + jax.tree_util.keystr(path)
+        where = data + jax.tree_util.keystr(path)
         if not getattr(leaf, "shape", ()):
             raise ValueError(
                 f"{name}: {where} must be an array with the steps on axis 0, got {leaf!r}. "
-                "Stack the batches, and let loss_fn close over whatever all steps share."
+                "Stack the steps' data, and close over whatever all steps share."
             )
         lengths[where] = leaf.shape[0]
     if not lengths:
-        raise ValueError(f"{name}: pass batches, or steps=... if there is no data.")
+        raise ValueError(f"{name}: pass {data}, or {count}=... if there is no data.")
     (first, length), *others = lengths.items()
     for other, other_length in others:
         if other_length != length:
@@ -52,6 +54,10 @@ def count_steps(name: str, batches: PyTree, steps: Any) -> int:
                 f"{name}: {first} gives {length} steps, but {other} has {other_length} on axis 0."
             )
     return length
+
+
+def first_batch(data: list[Array]) -> list[Array]:
+    return [x[0] if len(x) else jnp.zeros_like(x, shape=x.shape[1:]) for x in data]
 
 
 def as_optimizer(tx: Any, what: str) -> GradientTransformation:
@@ -76,32 +82,6 @@ def as_loss(value: Any, what: str, advice: str = "") -> Array:
 def is_trainable(leaf: Any) -> bool:
     is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex)
     return is_number and jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
-
-
-def trainable_leaves(params: PyTree) -> Leaves:
-    """The floats of the params as arrays, by position, less a module's settings and statistics."""
-
-    def without_settings(node: Any) -> Any:
-        if not _is_module(node):
-            return node
-        return jax.tree.map(drop_setting, node, is_leaf=lambda x: _is_from(x, "flax", "Variable"))
-
-    def drop_setting(x: Any) -> Any:
-        is_statistic = _is_from(x, "flax", "Variable") and not _is_from(x, "flax", "Param")
-        return jax.tree.map(lambda _: False, x) if is_statistic or type(x) is float else x
-
-    leaves = Layout(jax.tree.map(without_settings, params, is_leaf=_is_module)).leaves
-    return {i: strongly_typed(x) for i, x in enumerate(leaves) if is_trainable(x)}
-
-
-def _is_module(node: Any) -> bool:
-    return _is_from(node, "equinox", "Module") or _is_from(node, "flax", "Module")
-
-
-def _is_from(node: Any, package: str, name: str) -> bool:
-    """`isinstance`, for a class of a package that need not be installed."""
-    bases = type(node).__mro__
-    return any(cls.__name__ == name and cls.__module__.startswith(package + ".") for cls in bases)
 
 
 def strongly_typed(leaf: Any) -> Array:

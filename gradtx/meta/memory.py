@@ -6,27 +6,27 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array
 from jax.extend import core
 
-from gradtx.meta.partial import fill, only
+from gradtx.meta.partial import floats, only
 from gradtx.meta.plan import most_steps
-from gradtx.meta.step import Arrays, Run, blank_evaluation
-from gradtx.meta.traced import Traced, equations
+from gradtx.meta.programs import equations
+from gradtx.meta.step import Run
+from gradtx.meta.traced import Traced
 from gradtx.pytrees import PyTree
 
 _FEWEST_SLOTS = 8
 _MOST_REPEATS = 3
-_ACTIVATION_MULTIPLE = 12
+_ACTIVATION_MULTIPLE = 4
 _BYTES_A_STEP = 32  # for the plan itself and the losses
 
 
 class Footprint(NamedTuple):
-    """Sizes in bytes."""
+    """Sizes in bytes, on one device."""
 
     checkpoint: int
     activations: int
-    """What one backward pass of the loss keeps."""
+    """What the reverse of one step keeps."""
     working: int
     """An upper estimate of what reversing one step needs, besides the checkpoints."""
 
@@ -53,7 +53,7 @@ def _slots_within(budget: float, steps: int, footprint: Footprint) -> int:
     least = footprint.working + min(steps, 2) * footprint.checkpoint
     if not budget >= least:
         raise ValueError(
-            f"unroll: a memory_budget of {budget:,.0f} bytes cannot be met. Reverse mode needs "
+            f"A memory_budget of {budget:,.0f} bytes cannot be met. Reverse mode needs "
             f"about {least:,}: {footprint.working:,} for one step, and {footprint.checkpoint:,} "
             "for each checkpoint. Raise the budget, or use smaller batches or forward mode."
         )
@@ -61,24 +61,18 @@ def _slots_within(budget: float, steps: int, footprint: Footprint) -> int:
 
 
 def estimate_footprint(run: Run, wanted: Run | None) -> Footprint:
-    """For a derivative by the part `wanted`, or with `None` by the start alone."""
-    extras = (None, None) if wanted is None else (wanted.step, wanted.batches)
+    """For a derivative with respect to the part `wanted`, or with `None` to the start alone."""
+    wanted = wanted or Run(None, floats(run.start), None)
 
     def backward_pass(run: Run) -> Any:
-        given = run.step, [x[0] for x in run.batches]
+        return run.step.backward_pass(run.start, [x[0] for x in run.batches], wanted)
 
-        def loss(params: Arrays, part: PyTree) -> Array:
-            step, batch = fill(part, given)
-            return step.loss(run.start._replace(params=params), batch)[0]
-
-        return jax.vjp(loss, run.start.params, only(given, extras))[1]
-
-    checkpoint = _size_in_bytes((run.start, blank_evaluation(run.step.loss, run.start)))
-    activations = _new_result_bytes(backward_pass, run)
-    working = 3 * checkpoint + 4 * activations + _passing_bytes(run.step.loss)
-    return Footprint(
-        checkpoint, activations, working + 3 * _size_in_bytes(only(run.step, extras[0]))
-    )
+    step = run.step
+    checkpoint = max(1, _size_in_bytes((run.start, step.blank_evaluation(run.start))))
+    one_pass = _new_result_bytes(backward_pass, run)
+    working = 3 * checkpoint + (step.passes_kept + 1) * one_pass + _passing_bytes(step.function)
+    working += 3 * _size_in_bytes(only(step, wanted.step))
+    return Footprint(checkpoint, step.passes_kept * one_pass, working)
 
 
 def _passing_bytes(function: Traced) -> int:
@@ -92,8 +86,16 @@ def _passing_bytes(function: Traced) -> int:
 
 def _size_in_bytes(tree: PyTree) -> int:
     # On a CPU, XLA may keep a float32 copy of a 16-bit array.
-    sizes = ((getattr(x, "shape", ()), x.dtype.itemsize) for x in jax.tree.leaves(tree))
-    return sum(math.prod(shape) * (6 if size == 2 else size) for shape, size in sizes)
+    sizes = ((_share(x), x.dtype.itemsize) for x in jax.tree.leaves(tree))
+    return sum(elements * (6 if size == 2 else size) for elements, size in sizes)
+
+
+def _share(x: Any) -> int:
+    """The elements on one device. A traced array shows only its Explicit axes."""
+    x = jax.typeof(x) if isinstance(x, jax.core.Tracer) else x
+    shape, sharding = getattr(x, "shape", ()), getattr(x, "sharding", None)
+    is_split = any(getattr(sharding, "spec", ()))
+    return math.prod(sharding.shard_shape(shape) if sharding and is_split else shape)
 
 
 def _new_result_bytes(function: Callable[..., PyTree], *args: PyTree) -> int:

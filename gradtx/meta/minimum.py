@@ -1,8 +1,5 @@
-"""Derivatives of a minimum, from the condition that its gradient is zero."""
+"""Derivatives of a minimum or a fixed point, however it was found."""
 
-import itertools
-import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -10,99 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from gradtx.core.effects import Answer, effect_on
-from gradtx.core.trees.layout import Layout
-from gradtx.meta.inputs import as_loss, check_options, trainable_leaves
-from gradtx.meta.minimizer import require_minimizer
-from gradtx.meta.problem import Problem, Unrolled
-from gradtx.meta.runtime import require
-from gradtx.meta.solvers import Matvec, Solver, conjugate_gradient
-from gradtx.meta.step import Arrays, Run
-from gradtx.meta.sweep import untracked_scan
+from gradtx.meta.inputs import as_loss, check_options
+from gradtx.meta.modules import Model
+from gradtx.meta.roots import OPTIONS, Status, as_reals, differentiable_root, from_reals
+from gradtx.meta.step import Arrays
 from gradtx.meta.traced import trace
-from gradtx.numerics import safe_divide, widen
-from gradtx.pytrees import PyTree, global_norm, vdot
-
-_NOT_CONVERGED = (
-    "An implicit gradient's linear solve did not converge: its relative residual is {found:.3g}, "
-    "and the tolerance is {limit:g}. Give the solver more steps, add damping if the Hessian is "
-    "not positive definite, or raise the tolerance to accept an approximation."
-)
-_NO_MINIMUM = (
-    "An implicit gradient needs a minimum, but the Newton step that remains is {found:.3g} "
-    "times the params' norm, and max_distance is {limit:g}. Train for longer, use unroll, or raise "
-    "max_distance to accept an approximation."
-)
-_CURVATURE = (
-    "An implicit gradient needs a minimum, but the loss curves downwards here. Train for longer, "
-    "or add damping."
-)
-_OPTIONS = "solver", "damping", "tolerance", "max_distance"
-_SMALLEST_SCALE = 1e-3
-
-
-def implicit(
-    loss_fn: Callable[..., Any],
-    tx: Any,
-    params: PyTree,
-    batches: PyTree = None,
-    *,
-    steps: int | None = None,
-    state: Any = None,
-    key: Array | None = None,
-    has_aux: bool = False,
-    **options: Any,
-) -> Unrolled:
-    """Trains like `unroll`, and differentiates the final params as a minimum of the mean loss.
-
-    Memory does not grow with the steps. Derivatives reach the data and whatever `loss_fn` closes
-    over. A minimum does not depend on the start or on `tx`. Each Hessian product reads all batches,
-    and `at_minimum` can use fewer.
-
-    Args:
-        **options: Those of `at_minimum`.
-
-    Returns:
-        An `Unrolled`, in which only `params` has derivatives.
-
-    Examples:
-        >>> def fitted(penalty):  # 1/(1 + penalty)
-        ...     def loss(p, _):
-        ...         return (p - 1) ** 2 + penalty * p**2
-        ...
-        ...     return gradtx.meta.implicit(loss, gradtx.sgd(0.2), 0.0, steps=50).params
-        >>> round(float(jax.grad(fitted)(1.0)), 4)
-        -0.25
-
-    References:
-        Lorraine et al., 2020, https://arxiv.org/abs/1911.02590
-    """
-    check_options("implicit", options, _OPTIONS)
-    problem = Problem("implicit", loss_fn, tx, params, batches, steps, state, key, has_aux)
-    run = Run(problem.step, problem.start, problem.data)
-    end, reports = untracked_scan(run, problem.steps)
-    # A leaf whose step is always zero is a constant, and not a part of the minimum.
-    free = [effect_on(problem.plan, i).moves is not Answer.NO for i in problem.moving]
-
-    def with_constants(part: Arrays) -> Arrays:
-        new, pairs = iter(part), zip(free, problem.start.params, strict=True)
-        return [widen(next(new)) if flag else x for flag, x in pairs]
-
-    def mean_loss(params: Arrays) -> Array:
-        def at(step: tuple[Array, Arrays]) -> Array:
-            return run.step.loss(end._replace(params=params, index=step[0]), step[1])[0]
-
-        if not problem.data and key is None:
-            return at((end.index, []))
-        indices = problem.start.index + jnp.arange(problem.steps, dtype=end.index.dtype)
-        return lax.map(jax.checkpoint(at), (indices, problem.data)).mean()
-
-    point, start = (
-        list(itertools.compress(lax.stop_gradient(problem.in_own_types(params)), free))
-        for params in (require_minimizer(problem, end.params, mean_loss), problem.start.params)
-    )
-    solution = _minimum(lambda part: mean_loss(with_constants(part)), point, start, **options)
-    return problem.result(end._replace(params=with_constants(solution)), reports)
+from gradtx.pytrees import PyTree
 
 
 def at_minimum(loss: Callable[[PyTree], Array], params: PyTree, **options: Any) -> PyTree:
@@ -114,15 +24,18 @@ def at_minimum(loss: Callable[[PyTree], Array], params: PyTree, **options: Any) 
         loss: A function of the params alone.
         params: The minimum, however it was found.
         **options: Any of these.
-            `solver`: `conjugate_gradient()`, `neumann()`, or a function `(matvec, b) -> x`.
+            `solver`: `conjugate_gradient()`, which is the default, `gmres()`, `neumann()`, or a
+            function `(matvec, b) -> x`.
             `damping`: Added to the Hessian's diagonal, for one that is singular. Default 0.
             `tolerance`: The largest residual of a solve, relative to b. Default 1e-3, and more
             for 16-bit params.
             `max_distance`: The longest Newton step that may remain, relative to the params' norm.
             Default 0.01. Either limit accepts anything finite at `math.inf`.
+            `return_status`: Whether to return a `Status` too, and raise no error. Params that have
+            not converged then count as constants.
 
     Returns:
-        `params`.
+        `params`, or with `return_status` the pair `(params, status)`.
 
     Raises:
         JaxRuntimeError: If `params` is far from a minimum, or a solve does not converge. The last
@@ -131,88 +44,67 @@ def at_minimum(loss: Callable[[PyTree], Array], params: PyTree, **options: Any) 
     References:
         Lorraine et al., 2020, https://arxiv.org/abs/1911.02590
     """
-    check_options("at_minimum", options, _OPTIONS)
-    layout = Layout(params)
-    floats = trainable_leaves(params)
-
-    def all_params(leaves: Arrays) -> PyTree:
-        return layout.replace(dict(zip(floats, leaves, strict=True)))
+    check_options("at_minimum", options, OPTIONS)
+    model = Model(params)
 
     def checked_loss(leaves: Arrays) -> Array:
-        return as_loss(loss(all_params(leaves)), "at_minimum: loss")
+        return as_loss(loss(model.with_floats(leaves)), "at_minimum: loss")
 
-    point = lax.stop_gradient(list(floats.values()))
-    return all_params(_minimum(checked_loss, point, point, **options))
+    point = lax.stop_gradient(list(model.floats.values()))
+    leaves, status = minimum(checked_loss, point, point, options)
+    return with_status(model.with_floats(leaves), status, options)
 
 
-def _minimum(
-    loss: Callable[[Arrays], Array],
-    point: Arrays,
-    start: Arrays,
-    *,
-    solver: Solver = conjugate_gradient(),  # noqa: B008
-    damping: Any = 0.0,
-    tolerance: float | None = None,
-    max_distance: float = 1e-2,
-) -> Arrays:
-    if isinstance(solver, type) or not callable(solver):
-        raise TypeError(
-            f"The solver must be like conjugate_gradient(), with brackets: got {solver}."
-        )
-    if not point:
-        return point
-    if tolerance is None:
-        tolerance = max(1e-3, *(4 * float(jnp.finfo(p.dtype).eps) for p in point))
-    if not all(isinstance(limit, numbers.Real) for limit in (tolerance, max_distance)):
-        raise TypeError("tolerance and max_distance must be Python numbers.")
+def at_fixed_point(
+    step_fn: Callable[[PyTree, PyTree], PyTree], point: PyTree, hyper: PyTree, **options: Any
+) -> PyTree:
+    """Gives a point the derivatives of the solution of point = step_fn(point, hyper).
 
-    def from_real(reals: Arrays) -> Arrays:
-        return [
-            (lax.complex(x[0], x[1]) if jnp.iscomplexobj(p) else x).astype(p.dtype)
-            for x, p in zip(reals, point, strict=True)
-        ]
+        ∂point/∂hyper = (I − ∂step_fn/∂point)⁻¹·∂step_fn/∂hyper
 
-    reals = [jnp.stack([p.real, p.imag]) if jnp.iscomplexobj(p) else widen(p) for p in point]
-    objective = trace(lambda reals: loss(from_real(reals)), reals)
+    Args:
+        step_fn: One step of any iteration, such as projected or proximal gradient descent.
+            Derivatives also reach whatever it closes over.
+        point: The fixed point, however it was found. Leaves that are not floats stay as they are.
+        hyper: Any pytree.
+        **options: Those of `at_minimum`. The default solver is `gmres()`.
 
-    if any(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves((objective, reals))):
-        raise TypeError(
-            "JAX's linear solvers, and so implicit gradients, cannot take values that vary inside "
-            "shard_map. Use vmap under a sharded jit, or pmap."
-        )
+    Returns:
+        `point`, or with `return_status` the pair `(point, status)`.
 
-    def gradient(x: Arrays) -> Arrays:
-        # The damping is that of a penalty on the distance from the point, which is 0 there.
-        return [
-            g + damping * (a - b) for g, a, b in zip(jax.grad(objective)(x), x, reals, strict=True)
-        ]
+    Examples:
+        >>> def root(a):  # Heron's iteration rests at √a.
+        ...     return gradtx.meta.at_fixed_point(lambda x, a: (x + a / x) / 2, 2.0, a)
+        >>> round(float(jax.grad(root)(4.0)), 4)
+        0.25
 
-    def attempt(matvec: Matvec, b: Arrays) -> tuple[Arrays, Array]:
-        """The solver's answer, and its relative residual."""
-        # Solvers square b, which may underflow, and some divide by its norm.
-        size = global_norm(b)
-        unit = [safe_divide(x, size).astype(x.dtype) for x in b]
-        found = [jnp.where(size == 0, 0, x) for x in solver(matvec, unit)]
-        residual = global_norm(jax.tree.map(jnp.subtract, matvec(found), unit))
-        return [x * size.astype(x.dtype) for x in found], residual
+    References:
+        Blondel et al., 2022, https://arxiv.org/abs/2105.15183
+    """
+    check_options("at_fixed_point", options, OPTIONS)
+    model, what = Model(point), "at_fixed_point: step_fn's result"
+    leaves = lax.stop_gradient(list(model.floats.values()))
 
-    def solve(matvec: Matvec, b: Arrays) -> Arrays:
-        found, residual = attempt(matvec, b)
-        found = require(found, residual, tolerance, _NOT_CONVERGED)
-        return require(
-            found, -jnp.sign(vdot(b, found)), 0 if tolerance < math.inf else 1, _CURVATURE
-        )
+    def equation(reals: Arrays) -> Arrays:
+        returned = step_fn(model.with_floats(from_reals(reals, leaves)), hyper)
+        after = model.layout.view(returned, what)
+        for i, x in model.floats.items():
+            if after[i] is None or jnp.shape(after[i]) != x.shape:
+                raise ValueError(f"{what} needs the shape {x.shape} at {model.layout.describe(i)}.")
+        moved = [jnp.asarray(after[i], x.dtype) for i, x in model.floats.items()]
+        return jax.tree.map(jnp.subtract, reals, as_reals(moved))
 
-    def tangent_solve(matvec: Matvec, b: Arrays) -> Arrays:
-        symmetric = not objective.has_foreign_derivatives
-        return lax.custom_linear_solve(matvec, b, solve, solve, symmetric=symmetric)
+    solution, status = differentiable_root(equation, leaves, leaves, False, **options)
+    return with_status(model.with_floats(solution), status, options)
 
-    def check(gradient: Matvec, x: Arrays) -> Arrays:
-        def product(v: Arrays) -> Arrays:
-            return jax.jvp(gradient, (x,), (v,))[1]
 
-        remaining = attempt(product, gradient(x))[0] if max_distance < math.inf else gradient(x)
-        scale = jnp.maximum(jnp.maximum(global_norm(x), global_norm(start)), _SMALLEST_SCALE)
-        return require(x, global_norm(remaining) / scale, max_distance, _NO_MINIMUM)
+def minimum(
+    loss: Callable[[Arrays], Array], point: Arrays, start: Arrays, options: dict[str, Any]
+) -> tuple[Arrays, Status | None]:
+    objective = trace(lambda reals: loss(from_reals(reals, point)), as_reals(point))
+    is_symmetric = not objective.has_foreign_derivatives
+    return differentiable_root(jax.grad(objective), point, start, True, is_symmetric, **options)
 
-    return from_real(lax.custom_root(gradient, reals, check, tangent_solve))
+
+def with_status(result: Any, status: Status | None, options: dict[str, Any]) -> Any:
+    return (result, status) if options.get("return_status") else result

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from gradtx.pytrees import PyTree
 
@@ -36,6 +37,20 @@ def jvp(function: Callable[[PyTree], PyTree], point: PyTree, tangents: PyTree) -
     """The tangents of the result's floats, from those of a part of the argument."""
     moving = only(point, tangents)
     return jax.jvp(lambda part: floats(function(fill(part, point))), (moving,), (tangents,))[1]
+
+
+def perturbed(function: Callable[[PyTree], PyTree], point: PyTree, wanted: PyTree) -> PyTree:
+    """A part of the result, of `True`s: the floats whose tangents the part `wanted` reaches."""
+    found = []
+
+    def note(primals: PyTree, tangents: PyTree) -> PyTree:
+        found.append(jax.tree.map(lambda t: None if type(t) is SymbolicZero else True, tangents[0]))
+        return (), ()
+
+    watch = jax.custom_jvp(lambda result: ())
+    watch.defjvp(note, symbolic_zeros=True)
+    jax.eval_shape(lambda p: jvp(lambda p: watch(floats(function(p))), p, only(p, wanted)), point)
+    return found[-1] if found else None
 
 
 def vjp(

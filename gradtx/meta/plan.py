@@ -6,6 +6,7 @@ in moves, each of which pushes a checkpoint. No order of moves replays fewer ste
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -20,18 +21,26 @@ class Plan(NamedTuple):
     """For each step, the range of the moves that come before its reverse, and then its slot."""
 
 
-def make_plan(steps: int, slots: int) -> Plan:
-    moves: list[tuple[int, int, int]] = []
-    stack, reversals = [0], []
+def reverse_order(steps: int, slots: int) -> Iterator[tuple[int, int, list[tuple[int, int, int]]]]:
+    """From the last step to the first: the step, its slot, and the moves that reach it."""
+    stack = [0]
     for step in reversed(range(steps)):
-        first = len(moves)
+        moves = []
         while (top := stack[-1]) < step:
             stack.append(top + _stride(step + 1 - top, slots - len(stack)))
             moves.append((len(stack) - 2, top, stack[-1]))
-        if step == steps - 1:
-            first_pass, moves = np.searchsorted(stack, np.arange(steps)), []
-        reversals.append((first, len(moves), len(stack) - 1))
         stack.pop()
+        yield step, len(stack), moves
+
+
+def make_plan(steps: int, slots: int) -> Plan:
+    (_, top, first_moves), *rest = reverse_order(steps, slots)
+    first_pass = np.searchsorted([0, *(stop for *_, stop in first_moves)], np.arange(steps))
+    moves: list[tuple[int, int, int]] = []
+    reversals = [(0, 0, top)]
+    for _, slot, its_moves in rest:
+        reversals.append((len(moves), len(moves) + len(its_moves), slot))
+        moves += its_moves
     return Plan(*(np.asarray(x, np.int32) for x in (first_pass, moves, reversals[::-1])))
 
 

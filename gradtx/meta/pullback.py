@@ -5,6 +5,7 @@ forward mode; transposed, it runs the hand-written pass.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gradtx.meta.partial import fill, floats, jvp
+from gradtx.meta.partial import fill, floats, jvp, only, vjp
 from gradtx.pytrees import PyTree, flatten
 
 
@@ -23,6 +24,7 @@ def with_pullback(
     function: Callable[[PyTree], PyTree],
     recording: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
     pullback: Callable[[PyTree, PyTree, PyTree, PyTree], PyTree],
+    pushforward: Callable[[PyTree, PyTree], PyTree] | None = None,
 ) -> Callable[[PyTree], PyTree]:
     """`function` of one tree of arrays, with its own reverse pass. None may close over a tracer.
 
@@ -30,23 +32,25 @@ def with_pullback(
         function: What is computed, and what forward mode differentiates.
         recording: Takes `(point, wanted)`. Returns the result, and a record for the reverse pass.
         pullback: Takes `(point, record, wanted, cotangents)`, and acts like `partial.vjp`.
+        pushforward: Takes `(point, tangents)`. The default is `partial.jvp` of `function`.
     """
+    pushforward = pushforward or functools.partial(jvp, function)
 
     def rule(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[PyTree, PyTree]:
         (point,) = primals
         given = jax.tree.map(lambda t: None if _is_zero(t) else t, tangents[0])
         wanted = jax.tree.map(lambda _: True, given)
         result, record = recording(point, wanted)
-        known, known_shape = flatten((point, record))
+        known, known_shape = flatten((only(point, given), floats(result), point, record))
         moving, moving_shape = flatten(given)
         outputs, output_shape = flatten(floats(result))
 
         def forward(known: list[Array], moving: list[Array]) -> list[Array]:
-            point, _ = known_shape.unflatten(known)
-            return jax.tree.leaves(jvp(function, point, moving_shape.unflatten(moving)))
+            *_, point, _ = known_shape.unflatten(known)
+            return jax.tree.leaves(pushforward(point, moving_shape.unflatten(moving)))
 
         def backward(known: list[Array], cotangents: list[Array | None]) -> list[Array | None]:
-            point, record = known_shape.unflatten(known)
+            *_, point, record = known_shape.unflatten(known)
             pulled = pullback(point, record, wanted, output_shape.unflatten(cotangents))
             return moving_shape.flatten_up_to(pulled)
 
@@ -60,13 +64,39 @@ def with_pullback(
     return wrapped
 
 
+def with_plain_reverse(
+    function: Callable[[PyTree], PyTree], plain: Callable[[PyTree], PyTree]
+) -> Callable[[PyTree], PyTree]:
+    """`function` and all its forward derivatives, reversed as those of an equal, `plain` one.
+
+    JAX cannot reverse a loop that has no fixed length.
+    """
+
+    def derived(f: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
+        return lambda pair: jvp(f, *pair)
+
+    def pushforward(*pair: PyTree) -> PyTree:
+        return with_plain_reverse(derived(function), derived(plain))(pair)
+
+    wrapped: Callable[[PyTree], PyTree] = with_pullback(
+        function,
+        lambda point, _: (wrapped(point), None),
+        lambda point, _, *parts: vjp(plain, point, *parts),
+        pushforward,
+    )
+    return wrapped
+
+
 def _is_zero(tangent: Any) -> bool:
     return isinstance(tangent, SymbolicZero | ad.Zero) or tangent.dtype == jax.dtypes.float0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Linear:
-    """A map that is linear in the operands after the first `known`, and its transpose."""
+    """A map that is linear in the operands after the first `known`, and its transpose.
+
+    Those first ones begin with the primals of the others, and then the primals of the results.
+    """
 
     known: int
     forward: Callable[..., Any]
@@ -113,7 +143,12 @@ def _batch(axis: Any, operands: Any, dims: Any, *, linear: _Linear) -> Any:
     shapes = like.trace(list(operands[: linear.known]), list(operands[linear.known :]))
     forward = mapped(linear.forward, moving_dims)
     lanes = _Linear(linear.known, forward, backward, list(shapes.jaxpr.out_avals))
-    return _linear_p.bind(*operands, linear=lanes), [0] * len(linear.types)
+    results = _linear_p.bind(*operands, linear=lanes)
+    # Where JAX maps a `custom_jvp`, a tangent must have lanes only if its primal does.
+    if any(t is not None and p is None for t, p in zip(moving_dims, known_dims, strict=False)):
+        return results, [0] * len(results)
+    own = [None if dim is None else 0 for dim in known_dims[len(moving_dims) :][: len(results)]]
+    return [x[0] if dim is None else x for x, dim in zip(results, own, strict=True)], own
 
 
 _linear_p = Primitive("linear_with_pullback")

@@ -43,6 +43,34 @@ class conjugate_gradient(Module):
         return jax.scipy.sparse.linalg.cg(matvec, b, tol=rtol, maxiter=self.max_steps)[0]
 
 
+class gmres(Module):
+    """Restarted GMRES: the solver for a matrix that is not symmetric, as `at_fixed_point`'s is.
+
+    Args:
+        max_steps: About the most products.
+        rtol: The relative residual to stop at. The default is about as small as the type can reach.
+        restart: The products between two restarts. Each holds a copy of the point.
+
+    Returns:
+        A function `(matvec, b) -> x`.
+    """
+
+    max_steps: int = static(1000, convert=_positive_count)
+    rtol: Any = number(None, at_least=0)
+    restart: int = static(40, convert=_positive_count)
+
+    def __call__(self, matvec: Matvec, b: PyTree) -> PyTree:
+        restart = min(self.restart, self.max_steps)
+        return jax.scipy.sparse.linalg.gmres(
+            matvec,
+            b,
+            tol=_resolution(b) if self.rtol is None else self.rtol,
+            restart=restart,
+            maxiter=self.max_steps // restart,
+            solve_method="incremental",
+        )[0]
+
+
 class neumann(Module):
     """A solver for `implicit` and `at_minimum`: the series x = α·Σₖ(1 − α·H)ᵏ·b.
 

@@ -1,4 +1,4 @@
-"""Tuning an optimizer during one run, with derivatives that are carried forward."""
+"""Tuning hyperparameters during one run, with derivatives that are carried forward."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,11 +11,13 @@ from jax.flatten_util import ravel_pytree
 from gradtx.core.module.fields import Range
 from gradtx.core.step import apply_gradients
 from gradtx.meta.inputs import as_loss, as_optimizer
+from gradtx.meta.learned import Learned
 from gradtx.meta.partial import fill, floats, only
 from gradtx.meta.problem import Problem
-from gradtx.meta.step import Arrays, Carry
+from gradtx.meta.step import Arrays
+from gradtx.meta.training_step import Carry
 from gradtx.meta.unconstrained import Learnable
-from gradtx.pytrees import PyTree, vdot
+from gradtx.pytrees import PyTree, all_finite, vdot, where, zeros_like
 
 
 class Tuner(NamedTuple):
@@ -35,10 +37,13 @@ class Tuned(NamedTuple):
         losses: Each step's loss, before its update.
         aux: With `has_aux`, what the loss returned besides, stacked along the steps.
         model_state: The last value of the model's own state.
-        tx: The `Learnable` that the run ended with.
-        history: Each learned hyperparameter's value at each step.
-        hypergradients: The gradients that `outer` was given at each step.
+        tx: The optimizer that the run ended with.
+        history: Each learned hyperparameter's value at each step, by name, and as `"hyper"`.
+        hypergradients: The outer loss's gradient at each step: a tree like `tx`, like `hyper`, or
+            like the pair if both are learned.
         tuner: What a later call of `online` needs to go on.
+        hyper: Its last value.
+        diverged: The number of steps whose gradient was not finite, and so was left out.
     """
 
     params: PyTree
@@ -46,21 +51,22 @@ class Tuned(NamedTuple):
     losses: Array
     aux: PyTree
     model_state: PyTree
-    tx: Learnable
+    tx: Any
     history: dict[str, Any]
-    """The learned hyperparameters' values at each step."""
-    hypergradients: Learnable
-    """The outer loss's gradient by `tx` at each step."""
+    hypergradients: Any
     tuner: Tuner
+    hyper: PyTree
+    diverged: Array
 
 
 def online(
     loss_fn: Callable[..., Any],
-    tx: Learnable,
+    tx: Any,
     params: PyTree,
     batches: PyTree = None,
     *,
     outer: Any,
+    hyper: PyTree = None,
     outer_loss: Callable[[PyTree, PyTree], Array] | None = None,
     discount: Any = 0.9,
     tuner: Tuner | None = None,
@@ -76,13 +82,14 @@ def online(
     number costs a copy of the params and the state, and about two gradients a step.
 
     Args:
-        tx: The result of `learnable`.
+        tx: The optimizer. If it comes from `learnable`, it is tuned.
         outer: The optimizer of the hyperparameters.
         outer_loss: `outer_loss(params, batch)`, taken before each step's update. The default is the
             step's own loss, whose batch the params have not yet seen.
         discount: The factor by which a step's effect fades with each later step. At 0 only the last
             step counts, as in hypergradient descent, and at 1 the gradient is exact.
-        tuner: An earlier result's `tuner`, to go on from there with its `tx`, params and state.
+        tuner: An earlier result's `tuner`, to go on from there with its `tx`, `hyper`, params and
+            state.
 
     Returns:
         A `Tuned`.
@@ -97,17 +104,23 @@ def online(
     References:
         Franceschi et al., 2017, https://arxiv.org/abs/1703.01785
     """
-    if not isinstance(tx, Learnable):
-        raise TypeError('online: say what to tune, as in meta.learnable(tx, "learning_rate").')
+    learned = Learned("online", "tune", tx, hyper, outer_loss)
     try:
         Range(at_least=0, at_most=1).check(discount)
     except ValueError as error:
         raise ValueError(f"online: discount {error}") from None
     outer = as_optimizer(outer, "online: outer")
-    problem = Problem(
-        "online", loss_fn, tx, params, batches, steps, state, key, has_aux, model_state
-    )
-    numbers, as_tx = ravel_pytree(tx)
+    arguments = batches, steps, state, key, has_aux, model_state
+    problem = Problem("online", loss_fn, tx, params, *arguments, hyper=learned.hyper)
+    numbers, as_tree = ravel_pytree(learned.tree)
+
+    def parts(numbers: Array) -> tuple[Any, PyTree]:
+        return learned.parts(as_tree(numbers))
+
+    def values(numbers: Array) -> dict[str, Any]:
+        tx, hyper = parts(numbers)
+        own = tx.values if isinstance(tx, Learnable) else {}
+        return own if hyper is None else own | {"hyper": hyper}
 
     def directions(numbers: Array) -> Array:
         return jnp.eye(len(numbers), dtype=numbers.dtype) + jnp.zeros_like(numbers)
@@ -116,22 +129,22 @@ def online(
 
         def of_start(direction: Array) -> Carry:
             return jax.jvp(
-                lambda x: floats(problem.start_with(as_tx(x))), (numbers,), (direction,)
+                lambda x: floats(problem.start_with(parts(x)[0])), (numbers,), (direction,)
             )[1]
 
-        tuner = Tuner(outer.init(tx), jax.vmap(of_start)(directions(numbers)))
+        tuner = Tuner(outer.init(learned.tree), jax.vmap(of_start)(directions(numbers)))
 
     def objective(carry: Carry, batch: Arrays) -> Array:
         if outer_loss is None:
-            return problem.step.loss(carry, batch)[0]
-        value = outer_loss(problem.all_params(carry.params), problem.batch_tree(batch))
+            return problem.step.function(carry, batch)[0]
+        value = outer_loss(problem.all_params(carry), problem.batch_tree(batch))
         return as_loss(value, "online: outer_loss")
 
     def advance(loop: tuple[Carry, Array, Tuner], batch: Arrays) -> Any:
         carry, numbers, (outer_state, influence) = loop
 
         def step(moving: Carry, numbers: Array) -> Any:
-            after, report = problem.step_with(as_tx(numbers))(fill(moving, carry), batch)
+            after, report = problem.step_with(*parts(numbers))(fill(moving, carry), batch)
             return floats(after), (after, report)
 
         def along(influence: Carry, direction: Array) -> Any:
@@ -142,17 +155,26 @@ def online(
         slope = jax.grad(lambda part: objective(fill(part, carry), batch))(read)
         uphill = jax.tree.map(jnp.conj, slope)
         gradient = jax.vmap(lambda lane: vdot(uphill, only(lane, read)))(influence)
+        # Derivatives that have overflowed stay so, unless they start again.
+        is_finite = all_finite(gradient)
+        influence = where(is_finite, influence, zeros_like(influence))
         influence, (carry, report) = jax.vmap(along, out_axes=(0, None))(
             influence, directions(numbers)
         )
 
-        now, gradient = as_tx(numbers), as_tx(gradient.astype(numbers.dtype))
-        tuned, outer_state = apply_gradients(outer, gradient, outer_state, now)
-        numbers = ravel_pytree(tuned)[0]
-        return (carry, numbers, Tuner(outer_state, influence)), (report, now.values, gradient)
+        gradient = as_tree(gradient.astype(numbers.dtype))
+        tuned, new_state = apply_gradients(outer, gradient, outer_state, as_tree(numbers))
+        new, outer_state = lax.cond(
+            is_finite, lambda: (ravel_pytree(tuned)[0], new_state), lambda: (numbers, outer_state)
+        )
+        loop = carry, new, Tuner(outer_state, influence)
+        return loop, (report, values(numbers), gradient, ~is_finite)
 
     loop: Any = problem.start, *jax.tree.map(problem.per_device, (numbers, tuner))
-    (end, numbers, tuner), (reports, history, gradients) = lax.scan(
+    (end, numbers, tuner), (reports, history, gradients, left_out) = lax.scan(
         advance, loop, problem.data, problem.steps
     )
-    return Tuned(*problem.result(end, reports), as_tx(numbers), history, gradients, tuner)
+    tx, hyper = parts(numbers)
+    return Tuned(
+        *problem.result(end, reports), tx, history, gradients, tuner, hyper, left_out.sum()
+    )

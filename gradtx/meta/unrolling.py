@@ -1,18 +1,14 @@
 """Training as one differentiable call."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from gradtx.meta.inputs import as_integer
 from gradtx.meta.problem import Problem, Unrolled
-from gradtx.meta.step import NOT_REPEATABLE, Run
-from gradtx.meta.sweep import checkpointed_scan, untracked_scan
-from gradtx.numerics import refuse_derivatives
+from gradtx.meta.step import Run
+from gradtx.meta.sweep import differentiable_scan
 from gradtx.pytrees import PyTree
 
 
@@ -27,9 +23,13 @@ def unroll(
     key: Array | None = None,
     has_aux: bool = False,
     model_state: PyTree = None,
+    grad_fn: Callable[..., PyTree] | None = None,
     truncate: int | None = None,
     first_order: bool = False,
     memory_budget: float | None = None,
+    adjoint_decay: float = 1.0,
+    adjoint_clip: float | None = None,
+    report_adjoint: Callable[[np.ndarray], Any] | None = None,
 ) -> Unrolled:
     """Trains the params, in a way that can be differentiated at any order and any length.
 
@@ -37,11 +37,9 @@ def unroll(
     reverse pass keeps a few checkpoints, and replays the steps between them.
 
     Args:
-        truncate: Differentiate only this many last steps. Earlier ones, the start and earlier
-            losses count as constants.
+        grad_fn: A function of `loss_fn`'s arguments that returns the gradient to use, such as a
+            semi-gradient, or one gradient for each example.
         first_order: Count the inner gradients as constants, as first-order MAML does.
-        memory_budget: The bytes that a reverse pass may take besides its inputs and results, for
-            each element of a `vmap`. More memory means fewer steps to replay.
 
     Returns:
         An `Unrolled`.
@@ -56,22 +54,8 @@ def unroll(
     References:
         Griewank, 1992, https://doi.org/10.1080/10556789208805505
     """
-    problem = Problem(
-        "unroll", loss_fn, tx, params, batches, steps, state, key, has_aux, model_state
-    )
-    steps = tracked = problem.steps
-    if truncate is not None:
-        tracked = min(steps, as_integer(truncate, "unroll: truncate"))
-    step = problem.step._with(first_order=first_order)
-    if not isinstance(memory_budget, numbers.Real | None):
-        raise TypeError(f"unroll: memory_budget must be a number of bytes, got {memory_budget!r}.")
-
-    run = Run(step, problem.start, problem.data)
-    if any(call.primitive.name == "io_callback" or not call.invars for call in step.loss.callbacks):
-        run = refuse_derivatives(run, NOT_REPEATABLE)
-    if tracked == steps:
-        return problem.result(*checkpointed_scan(run, steps, memory_budget))
-    middle, early = untracked_scan(run, steps - tracked)
-    rest = Run(step, middle, [x[steps - tracked :] for x in run.batches])
-    end, late = checkpointed_scan(rest, tracked, memory_budget)
-    return problem.result(end, jax.tree.map(lambda *parts: jnp.concatenate(parts), early, late))
+    arguments = batches, steps, state, key, has_aux, model_state, grad_fn
+    problem = Problem("unroll", loss_fn, tx, params, *arguments)
+    run = Run(problem.step._with(first_order=first_order), problem.start, problem.data)
+    options = truncate, memory_budget, adjoint_decay, adjoint_clip, report_adjoint
+    return problem.result(*differentiable_scan("unroll", run, problem.steps, *options))

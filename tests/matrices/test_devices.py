@@ -98,7 +98,7 @@ def test_a_refresh_is_one_conditional(name):
 @pytest.mark.exhaustive
 def test_a_leaf_in_a_batch_gets_what_it_gets_alone(name):
     alone = getattr(gradtx, name)
-    options = {"eps": 0.3} if name == "muon" else {"relative_eps": 0.3, "update_every": 2}
+    options = {"eps": 0.3} if "muon" in name else {"relative_eps": 0.3, "update_every": 2}
     field, keys = next(iter(options)), ("w0", "w1", "w2")
     params, *gradients = ({k: tree[k] for k in keys} for tree in (PARAMS, *GRADIENTS))
     together = alone(0.1, **options | {field: {"w0": 0.05, "w1": 0.3, "w2": 0.05}})

@@ -62,6 +62,19 @@ def test_persistent_pairs_see_past_the_window():
     assert errors(truncated, exact).max() > 10
 
 
+def test_any_pytree_is_perturbed_and_diverged_runs_are_counted_and_left_out():
+    def inner(p, _, hyper):
+        return p * jax.numpy.where(hyper["cliff"] > 1, np.nan, hyper["slope"])
+
+    options = {"noise_key": jax.random.key(0), "sigma": 0.5, "pairs": 4000, "steps": 2}
+    options |= {"hyper": {"slope": 1.0, "cliff": 0.0}, "outer_loss": lambda run: run.params}
+    estimate = antithetic_es(inner, gradtx.sgd(0.5), 0.0, **options)
+    assert errors(estimate, {"slope": -1.0, "cliff": 0.0}).max() < 3
+    assert_close(estimate.value, -1.0)
+    # A pair has a run beyond two standard deviations with a chance of 4.55%.
+    assert abs(estimate.diverged - 182) < 40
+
+
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
@@ -71,6 +84,8 @@ def test_persistent_pairs_see_past_the_window():
         ({"sigmas": 1}, "no option 'sigmas'.*'sigma'"),
         ({"particles": None}, "no option 'particles'"),
         ({"tx": gradtx.adam(0.1)}, "say what to perturb"),
+        ({"hyper": 1.0}, "with hyper, pass an outer_loss"),
+        ({"hyper": {"n": np.arange(2)}}, r"hyper\['n'\] must hold floats"),
         ({"outer_loss": lambda r: r.losses}, "outer_loss must return a real scalar"),
     ],
 )

@@ -110,9 +110,7 @@ def test_damping_and_a_zero_cotangent():
         ),
         ({"steps": 2}, "needs a minimum"),
         ({"tx": gradtx.sgd(1e3), "max_distance": math.inf}, "needs a minimum"),
-        ({"tx": gradtx.adamw(0.1)}, "weight decay in tx"),
-        ({"tx": gradtx.prodigy(weight_decay=1e-3)}, "weight decay in tx"),
-        ({"tx": gradtx.novograd(1e-3, weight_decay=1e-3), "max_distance": math.inf}, "decay in tx"),
+        ({"tx": gradtx.chain(gradtx.add_decayed_weights(0.1), gradtx.sgd(1e-3))}, "needs a min"),
     ],
 )
 @pytest.mark.exhaustive

@@ -47,26 +47,90 @@ def test_an_equinox_modules_python_floats_are_settings(tx):
     assert_close(end.value_proj.weight, model.value_proj.weight - 0.1 * grads.value_proj.weight)
 
 
-def test_an_nnx_module_that_changes_itself_is_refused_with_the_cure():
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:scatter inputs")  # NNX keeps its statistics in float32.
+def test_an_nnx_model_with_batch_statistics_dropout_and_tied_weights_trains_as_in_its_own_loop(x64):
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-    x, tx = jnp.arange(4.0).reshape(4, 1), gradtx.sgd(0.1)
-    model = nnx.Sequential(nnx.BatchNorm(1, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
-    with pytest.raises(ValueError, match=r"changed the params in place.*nnx.split"):
-        meta.unroll(lambda model, _: model(x).sum(), tx, model, steps=2)
+    batches = np.random.default_rng(0).normal(size=(10, 6, 2))
 
-    graph, params, rest = nnx.split(model, nnx.Param, ...)
+    def build():
+        options = {"param_dtype": float, "rngs": nnx.Rngs(0)}
+        first, last = nnx.Linear(2, 2, **options), nnx.Linear(2, 2, **options)
+        last.kernel = first.kernel
+        norm, dropout = (
+            nnx.BatchNorm(2, momentum=0.8, **options),
+            nnx.Dropout(0.3, rngs=nnx.Rngs(1)),
+        )
+        return nnx.Sequential(first, norm, dropout, last)
 
-    def loss(params, _, rest):
-        model = nnx.merge(graph, params, rest, copy=True)
-        return model(x).sum(), nnx.split(model, nnx.Param, ...)[2]
+    def loss(model, x):
+        return jnp.mean((model(x) - jnp.sin(x)) ** 2)
 
-    run = meta.unroll(loss, tx, params, steps=2, model_state=rest)
-    assert_close(nnx.merge(graph, params, run.model_state).layers[0].mean[0], 1.5 * (1 - 0.99**2))
+    def score(model):
+        return loss(model, batches[0])
 
-    model.eval()
-    end = meta.unroll(lambda model, _: model(x).sum(), tx, model, steps=2).params.layers[0]
-    assert (end.mean[0], end.var[0]) == (0, 1)
-    assert_close(end.bias[0], -0.8)
+    gradient = nnx.jit(nnx.grad(loss))
+
+    def own_loop(rate):
+        model = build()
+        for x in batches:
+            step = jax.tree.map(
+                lambda p, g: p - rate * g, nnx.state(model, nnx.Param), gradient(model, x)
+            )
+            nnx.update(model, step)
+        return model
+
+    def unrolled(rate):
+        return score(meta.unroll(loss, gradtx.sgd(rate), build(), batches).params)
+
+    slope = (score(own_loop(0.101)) - score(own_loop(0.099))) / 0.002
+    assert_close(jax.grad(unrolled)(0.1), slope, rtol=1e-3)
+
+    model = build()
+    end = meta.unroll(loss, gradtx.sgd(0.1), model, batches).params
+    kept = nnx.Param, nnx.BatchStat
+    assert_close(nnx.state(end, *kept), nnx.state(own_loop(0.1), *kept), rtol=1e-5, atol=1e-7)
+    assert end.layers[0].kernel is end.layers[3].kernel
+    assert (end.layers[2].rngs.count[...], model.layers[2].rngs.count[...]) == (10, 0)
+
+
+def test_a_loss_that_changes_a_parameter_in_place_is_refused():
+    def loss(params, _):
+        params["w"] *= 2
+        return params["w"]
+
+    with pytest.raises(ValueError, match="changed the params in place"):
+        meta.unroll(loss, gradtx.sgd(0.1), {"w": 1.0}, steps=2)
+
+
+@pytest.mark.exhaustive
+def test_an_equinox_model_with_batch_statistics_and_dropout(x64):
+    layers = [
+        eqx.nn.Linear(2, 2, key=KEY),
+        eqx.nn.BatchNorm(2, "n", mode="ema"),
+        eqx.nn.Dropout(0.3),
+    ]
+    model, statistics = eqx.nn.make_with_state(eqx.nn.Sequential)(layers)
+    batches = np.random.default_rng(0).normal(size=(3, 6, 2))
+
+    def loss(model, x, statistics, key):
+        each = jax.vmap(lambda x, key: model(x, statistics, key=key), 0, (0, None), "n")
+        y, statistics = each(x, jax.random.split(key, len(x)))
+        return jnp.mean((y - jnp.sin(x)) ** 2), statistics
+
+    def own_loop(rate, model=model, statistics=statistics):
+        gradient = eqx.filter_jit(eqx.filter_value_and_grad(loss, has_aux=True))
+        for t, x in enumerate(batches):
+            (value, statistics), grads = gradient(model, x, statistics, jax.random.fold_in(KEY, t))
+            model = eqx.apply_updates(model, jax.tree.map(lambda g: -rate * g, grads))
+        return value
+
+    def unrolled(rate):
+        options = {"model_state": statistics, "key": KEY}
+        return meta.unroll(loss, gradtx.sgd(rate), model, batches, **options).losses[-1]
+
+    expected = own_loop(0.1), (own_loop(0.10001) - own_loop(0.09999)) / 2e-5
+    assert_close(jax.value_and_grad(unrolled)(0.1), expected, rtol=1e-6)
 
 
 def through(callback):
@@ -121,48 +185,3 @@ def test_a_hyperparameter_that_acts_through_init_reaches_every_method():
     tuned = meta.online(parabola, tx, 0.0, steps=2, outer=gradtx.sgd(0.0), discount=1.0)
     assert_close(*jax.tree.leaves(estimate.grad), by_log, rtol=0.1)
     assert_close(jax.tree.leaves(tuned.hypergradients)[0][1], by_log, rtol=1e-4)
-
-
-def shrink(updates, params):
-    moved = params + updates
-    return jnp.sign(moved) * jnp.maximum(abs(moved) - 0.005, 0) - params
-
-
-def fitted(tx, target):
-    def loss(p, _):
-        return jnp.sum((p - jnp.array([10.0, target])) ** 2) / 2
-
-    return meta.implicit(loss, tx, jnp.ones(2), steps=60).params[1]
-
-
-BOUNDED = gradtx.chain(gradtx.sgd(0.5), gradtx.keep_params_nonnegative())
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    "tx",
-    [
-        BOUNDED,
-        gradtx.chain(gradtx.sgd(gradtx.linear_schedule(0, 0.5, 5)), gradtx.stateless(shrink)),
-        optax.chain(optax.add_decayed_weights(0.005), optax.sgd(0.5)),
-    ],
-    ids=["constraint", "proximal step", "optax's decay"],
-)
-def test_an_implicit_gradient_refuses_an_end_that_is_not_a_minimum(tx):
-    with pytest.raises(Exception, match="does more here than follow the gradient"):
-        jax.block_until_ready(jax.grad(fitted, 1)(tx, -0.005))
-
-
-@pytest.mark.exhaustive
-def test_but_not_a_bound_that_is_inactive_or_a_leaf_that_is_held():
-    assert_close(jax.grad(fitted, 1)(BOUNDED, 2.0), 1.0)
-
-    def held(target):
-        tx = gradtx.partition({0: gradtx.sgd(0.25), 1: gradtx.set_to_zero()}, [0, 1])
-
-        def loss(p, _):
-            return (p[0] - target) ** 2 + (p[0] - p[1]) ** 2 / 2
-
-        return meta.implicit(loss, tx, [0.0, 1.0], steps=30).params[0]
-
-    assert_close(jax.grad(held)(1.0), 2 / 3)

@@ -65,6 +65,31 @@ def test_memory_does_not_grow():
     assert long == short
 
 
+@pytest.mark.exhaustive
+def test_any_pytree_is_learned_beside_the_optimizer():
+    def weighted(params, batch, hyper):
+        return hyper["weight"] * loss(params, batch) + hyper["penalty"] @ params["v"] ** 2
+
+    def last_loss(pair):
+        inner = functools.partial(weighted, hyper=pair[1])
+        return score(plain(inner, pair[0], network(), [x[:-1] for x in data(6)])[0])
+
+    hyper = {"weight": 1.5, "penalty": np.full(3, 0.1)}
+    options = {"outer_loss": lambda p, _: score(p), "discount": 1, "outer": gradtx.sgd(0)}
+    result = online(weighted, adam(), network(), data(6), hyper=hyper, **options)
+    last = jax.tree.map(lambda x: x[-1], result.hypergradients)
+    assert_close(last, central_differences(jax.jit(last_loss), (adam(), hyper)), 1e-5, 1e-9)
+    assert_close((result.hyper, result.history["hyper"]["weight"]), (hyper, np.full(6, 1.5)))
+
+
+def test_a_gradient_that_is_not_finite_is_counted_and_left_out():
+    options = {"hyper": 1, "outer": gradtx.sgd(1.0), "outer_loss": lambda p, scale: scale * p}
+    scales = np.array([1, np.inf, 1])
+    result = online(lambda p, _, slope: slope * p, gradtx.sgd(0.1), 0.0, scales, **options)
+    assert result.diverged == 1
+    assert_close(result.hyper, 1.1)
+
+
 def test_bad_input_is_named():
     with pytest.raises(TypeError, match="say what to tune"):
         online(loss, gradtx.adam(0.1), network(), data(2), outer=gradtx.sgd(1))

@@ -90,6 +90,20 @@ def test_a_budget_is_kept_and_used(recompute):
         assert 0.4 * budget < used < budget
 
 
+@pytest.mark.exhaustive
+def test_a_budget_counts_one_devices_share():
+    def final(params):
+        options = {"steps": 200, "memory_budget": 6e6}
+        return gradtx.meta.unroll(lambda p, _: p.var(), gradtx.adam(0.1), params, **options)[2][-1]
+
+    with pytest.raises(ValueError, match="cannot be met"):
+        jax.eval_shape(final, jnp.ones(2**17))
+    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+        assert (
+            2e6 < temporary_bytes(jax.grad(final), jnp.ones(2**17, out_sharding=jax.P("x"))) < 6e6
+        )
+
+
 def test_frozen_leaves_are_in_no_checkpoint():
     def final(head, body):
         tx = gradtx.chain(gradtx.freeze("body"), gradtx.adam(0.1))

@@ -293,6 +293,69 @@ def test_a_conjugate_link_counts_only_for_the_leaves_that_it_reaches():
     assert result.params == {"a": 0, "b": 0}
 
 
+def semi_gradient(w, batch):
+    """Of TD learning, whose target moves with the params and yet is not differentiated."""
+    return jax.grad(lambda v: (jnp.tanh(batch[0] @ v) - 1 - 0.9 * jnp.tanh(batch[1] @ w)) ** 2)(w)
+
+
+def each_gradient(w, batch):
+    return jax.vmap(jax.grad(lambda w, x: jnp.cos(x @ w)), (None, 0))(w, batch)
+
+
+@pytest.mark.parametrize(
+    ("grad_fn", "build"),
+    [
+        (semi_gradient, gradtx.sgd),
+        pytest.param(each_gradient, lambda rate: gradtx.dpsgd(rate, 0.5, 0.1, 0), marks=slow),
+        pytest.param(
+            gradtx.microbatch(jax.grad(lambda w, x: jnp.cos(x @ w).sum()), 1, 2),
+            gradtx.sgd,
+            marks=slow,
+        ),
+    ],
+    ids=["semi-gradient", "DP-SGD", "microbatches"],
+)
+def test_a_gradient_of_the_users_own(grad_fn, build):
+    def ours(point):
+        tx = build(point[0])
+        return unroll(lambda w, _: w.sum(), tx, point[1], data(12)[0], grad_fn=grad_fn).params[0]
+
+    def by_hand(point):
+        def step(carry, batch):
+            return gradtx.apply_gradients(tx, grad_fn(carry[0], batch), *carry[::-1]), None
+
+        tx = build(point[0])
+        return jax.lax.scan(step, (point[1], tx.init(point[1])), data(12)[0])[0][0][0]
+
+    point = 0.1, np.array([0.3, -0.5])
+    assert_close(jax.grad(ours)(point), central_differences(jax.jit(by_hand), point), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [jax.grad, pytest.param(lambda f: lambda x: jax.vmap(jax.jacfwd(f))(x[None]), marks=slow)],
+)
+def test_an_eager_call_with_the_same_program_compiles_nothing(transform, compilations):
+    def final(scale):
+        tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.adam(0.02))
+        return score(unroll(lambda *args: scale * loss(*args), tx, network(), data(10)).params)
+
+    first, second = jnp.array([1.0, 0.1])
+    slope = transform(final)(first)
+    compilations.clear()
+    assert transform(final)(second).item() != slope.item()
+    assert compilations == []
+
+
+def test_a_changed_derivative_rule_is_seen_by_the_next_call():
+    def end(factor):
+        odd = jax.custom_jvp(jnp.sin)
+        odd.defjvps(lambda t, *_: factor * t)
+        return unroll(lambda p, _: odd(p), gradtx.sgd(1.0), 0.0, steps=1).params
+
+    assert (end(1.0), end(2.0)) == (-1, -2)
+
+
 def test_a_changed_closure_is_seen_by_the_next_call():
     target = [1.0]
 
@@ -324,6 +387,9 @@ def test_a_changed_closure_is_seen_by_the_next_call():
         ),
         ({"memory_budget": 100}, "memory_budget of 100 bytes cannot be met"),
         ({"memory_budget": float("nan")}, "cannot be met"),
+        ({"grad_fn": lambda p, b: {"w": p["w"]}}, r"grad_fn's result .* lacks params\['b'\]"),
+        ({"adjoint_decay": 0}, "adjoint_decay must be"),
+        ({"adjoint_clip": -1.0}, "adjoint_clip must be"),
         ({"tx": gradtx.adam}, "Did you forget to call it"),
         ({"state": gradtx.trace(0.5).init({"w": 0.0})}, "another optimizer made it"),
     ],
