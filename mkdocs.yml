@@ -9,6 +9,7 @@ nav:
   - Moving to gradtx: [from-optax.md, from-torch.md]
   - Guides:
       - choosing.md
+      - pretraining.md
       - composing.md
       - fine-tuning.md
       - scanned-layers.md
@@ -23,6 +24,8 @@ nav:
       - sparse.md
       - matrices.md
       - meta.md
+      - recording.md
+      - curvature.md
       - rules.md
   - Reference: [optimizers.md, losses.md, state.md, dialects.md, performance.md]
   - API: [api/gradtx.md, api/losses.md, api/meta.md, api/dialects.md, api/helpers.md]

@@ -43,7 +43,7 @@ def run(rounds):
             each()
     losses = {name: loss(each.params, held_out) for name, each in runs.items()}
     table = Table(
-        f"{STEPS} steps on {attribution.MODEL}, from a held-out loss of {loss(weights, held_out):.4f}",
+        f"{STEPS} steps on DistilGPT2, from a held-out loss of {loss(weights, held_out):.4f}",
         *("Library", "held-out loss", "ms a step"),
     )
     for name, ms in race(runs, rounds, 2).items():

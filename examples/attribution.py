@@ -92,6 +92,7 @@ class FineTuning:
         return rows, self.examples[rows]
 
     def step(self, carry, weights, batch, frozen=None):
+        """Under a plain `jit`, pass `frozen`, or its arrays are compiled into the program."""
         (params, state), (rows, tokens) = carry, batch
 
         def loss(params):
