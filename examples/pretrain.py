@@ -14,6 +14,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from flax import nnx
 from jax.lax import with_sharding_constraint
+from jax.sharding import auto_axes
 from tqdm import tqdm
 
 import gradtx
@@ -44,10 +45,6 @@ SIZES = {
 SPECS = dict.fromkeys(("query", "key", "value", "gate", "up"), jax.P(None, "data", "model"))
 SPECS |= dict.fromkeys(("out", "down"), jax.P(None, "model", "data"))
 SPECS |= dict.fromkeys(("embed", "unembed"), jax.P("model", "data"))
-
-
-def spec_of(path):
-    return SPECS.get(path[-2].key, jax.P())
 
 
 def rotated(x):
@@ -101,20 +98,27 @@ class Transformer(nnx.Module):
 
 
 def model_functions(config):
-    """`init(key) -> params`, which shards them, and `loss(params, tokens)`."""
-    graph = nnx.graphdef(nnx.eval_shape(lambda: Transformer(config, jax.random.key(0))))
+    """`init(key) -> params`, and `gradient(params, tokens) -> (loss, grads)`.
 
-    def placed(path, x):
-        return with_sharding_constraint(x, spec_of(path))
+    XLA shards the work inside them. Outside, the mesh's axes are Explicit, so the optimizer sees
+    how each leaf is split.
+    """
 
     def init(key):
-        return jax.tree.map_with_path(placed, nnx.to_pure_dict(nnx.state(Transformer(config, key))))
+        return nnx.to_pure_dict(nnx.state(Transformer(config, key)))
 
     def loss(params, tokens):
         logits = nnx.merge(graph, params)(tokens[:, :-1])
         return gradtx.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
-    return init, loss
+    graph = nnx.graphdef(nnx.eval_shape(lambda: Transformer(config, jax.random.key(0))))
+    shapes = jax.eval_shape(lambda: init(jax.random.key(0)))
+    specs = jax.tree.map_with_path(lambda path, _: SPECS.get(path[-2].key, jax.P()), shapes)
+    mean = gradtx.microbatching.AccumulationType.MEAN
+    accumulated = gradtx.microbatch(jax.value_and_grad(loss), 1, config.microbatch, mean)
+    return auto_axes(init, out_sharding=specs), auto_axes(
+        accumulated, out_sharding=(jax.P(), specs)
+    )
 
 
 def optimizer(config):
@@ -126,22 +130,14 @@ def optimizer(config):
         schedule, weight_decay=config.weight_decay, stacked="layers", ns_dtype=jnp.bfloat16
     )
     tx = gradtx.skip_spikes(gradtx.chain(gradtx.clip_by_global_norm(1.0), tx), watch="both")
-    groups = gradtx.by_path({"layers": "layers"}, default="others")
-    # `shard_state` gives each matrix to one device, so that none repeats another's work.
-    return gradtx.shard_state(gradtx.with_metrics(tx, groups=groups), "data")
+    return gradtx.with_metrics(tx, groups=gradtx.by_path({"layers": "layers"}, default="others"))
 
 
-def mean_gradient(config, loss):
-    """`(params, tokens) -> (loss, grads)`, accumulated over the microbatches."""
-    mean = gradtx.microbatching.AccumulationType.MEAN
-    return gradtx.microbatch(jax.value_and_grad(loss), 1, config.microbatch, mean)
-
-
-def train_step(config, loss, tx):
+def train_step(gradient, tx):
     def step(params, state, tokens):
-        value, grads = mean_gradient(config, loss)(params, tokens)
-        params, state = gradtx.apply_gradients(tx, grads, state, params, value=value)
-        return params, state, {"loss": value} | gradtx.metrics(state)
+        loss, grads = gradient(params, tokens)
+        params, state = gradtx.apply_gradients(tx, grads, state, params, value=loss)
+        return params, state, {"loss": loss} | gradtx.metrics(state)
 
     return step
 
@@ -164,13 +160,11 @@ def batch_at(step, tokens, config):
 
 
 def train(config, data, out, save_every):
-    tokens, (init, loss), tx = read_tokens(data, config), model_functions(config), optimizer(config)
+    tokens, tx = read_tokens(data, config), optimizer(config)
+    init, gradient = model_functions(config)
     params = jax.jit(init)(jax.random.key(0))
     state = jax.jit(tx.init)(params)
-    shardings = jax.tree.map(lambda x: x.sharding, (params, state))
-    step = jax.jit(
-        train_step(config, loss, tx), donate_argnums=(0, 1), out_shardings=(*shardings, None)
-    )
+    step = jax.jit(train_step(gradient, tx), donate_argnums=(0, 1))
 
     settings = dataclasses.asdict(config) | {"tokens": len(tokens)}
     options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
@@ -216,10 +210,10 @@ def main():
     # On a CPU, each exchange holds a thread while it waits, and with few cores XLA runs out.
     os.environ.setdefault("PJRT_NPROC", "64")
     config = dataclasses.replace(SIZES[args.size], steps=args.steps or SIZES[args.size].steps)
-    shape, auto = (jax.device_count() // args.tensor, args.tensor), jax.sharding.AxisType.Auto
+    shape = jax.device_count() // args.tensor, args.tensor
     if shape[0] * shape[1] != jax.device_count():
         parser.error(f"--tensor must divide the number of devices, {jax.device_count()}")
-    with jax.set_mesh(jax.make_mesh(shape, ("data", "model"), (auto, auto))):
+    with jax.set_mesh(jax.make_mesh(shape, ("data", "model"))):
         train(config, args.data, args.out.resolve(), args.save_every)
 
 

@@ -52,7 +52,7 @@ def layerwise_decay(
         raise TypeError(f"layerwise_decay: layers must be a list of patterns, got {layers!r}.")
     layout, shapes = _shapes(params)
     entries = [entry if isinstance(entry, list | tuple) else [entry] for entry in layers]
-    patterns = {pattern: n for n, entry in enumerate(entries) for pattern in entry}
+    patterns: dict[Any, int] = {pattern: n for n, entry in enumerate(entries) for pattern in entry}
     places = by_path(patterns).resolve(layout, shapes, "layerwise_decay: layers")
     stacks = as_mask(stacked or False).resolve(layout, shapes, "layerwise_decay: stacked")
     factors, above = {}, 0

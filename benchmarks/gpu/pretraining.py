@@ -11,6 +11,7 @@ import optax
 
 import gradtx
 from benchmarks.gpu import h100, hlo
+from benchmarks.recipes import step_function
 from benchmarks.timing import Table
 from examples import pretrain
 
@@ -25,10 +26,9 @@ def _optax_muon(params):
     return optax.contrib.muon(1e-3, weight_decay=0.1, muon_weight_dimension_numbers=numbers)
 
 
-def _counts(function, params, state, *others):
-    shardings = jax.tree.map(lambda x: x.sharding, (params, state))
-    jitted = jax.jit(function, donate_argnums=(0, 1), out_shardings=(*shardings, None))
-    program = jitted.lower(params, state, *others).compile()
+def _counts(function, *arguments):
+    traced = jax.jit(function, donate_argnums=(0, 1)).trace(*arguments)
+    program = traced.lower(lowering_platforms=("cuda",)).compile()
     return hlo.count(program.as_text()), program.memory_analysis()
 
 
@@ -37,18 +37,29 @@ def _gigabytes(tree):
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves) / 1e9
 
 
-def _row(lib, tx, loss, params, tokens):
+def _placed(traced, mesh):
+    """The abstract results of a traced function, on the mesh."""
+    leaves = [
+        h100.placed(x.shape, x.dtype, mesh, lambda _, x=x: x.sharding.spec)
+        for x in traced.jaxpr.out_avals
+    ]
+    return jax.tree.unflatten(jax.tree.structure(traced.out_info), leaves)
+
+
+def _row(lib, tx, gradient, params, tokens):
     def update(params, state, value, grads):
         if lib is gradtx:
             params, state = gradtx.apply_gradients(tx, grads, state, params, value=value)
             return params, state, gradtx.metrics(state)
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, None
+        # XLA is left to shard optax's work.
+        specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (params, state))
+        step = jax.sharding.auto_axes(step_function(optax, tx), out_sharding=specs)
+        return step(params, state, grads)
 
     def step(params, state, tokens):
-        return update(params, state, *pretrain.mean_gradient(CONFIG, loss)(params, tokens))
+        return update(params, state, *gradient(params, tokens))
 
-    state = h100.initial_state(tx, params, follow_params=lib is optax)
+    state = _placed(jax.jit(tx.init).trace(params), tokens.sharding.mesh)
     value = h100.placed((), jnp.float32, tokens.sharding.mesh)
     whole, memory = _counts(step, params, state, tokens)
     alone, _ = _counts(update, params, state, value, params)
@@ -64,13 +75,10 @@ def _row(lib, tx, loss, params, tokens):
 
 
 def run():
-    mesh = h100.mesh(data=4, model=2)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        init, loss = pretrain.model_functions(CONFIG)
-        params = jax.tree.map_with_path(
-            lambda path, x: h100.placed(x.shape, x.dtype, mesh, lambda _: pretrain.spec_of(path)),
-            jax.eval_shape(init, jax.random.key(0)),
-        )
+    mesh = h100.mesh(jax.sharding.AxisType.Explicit, data=4, model=2)
+    with jax.set_mesh(mesh):
+        init, gradient = pretrain.model_functions(CONFIG)
+        params = _placed(jax.jit(lambda: init(jax.random.key(0))).trace(), mesh)
         shape = CONFIG.batch, CONFIG.context + 1
         tokens = h100.placed(shape, jnp.int32, mesh, lambda _: jax.P("data"))
         clip, size = optax.clip_by_global_norm(1.0), gradtx.tree.size(params)
@@ -83,7 +91,7 @@ def run():
             ("optax: clip + Muon", optax, optax.chain(clip, _optax_muon(params))),
             ("optax: clip + AdamW", optax, optax.chain(clip, optax.adamw(1e-3))),
         ):
-            table.row(name, *_row(lib, tx, loss, params, tokens))
+            table.row(name, *_row(lib, tx, gradient, params, tokens))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ class _Link(NamedTuple):
     tx: Any
     old_state: Any
     node: Node
-    count: Array
+    steps: Array
 
 
 class with_metrics(Wrapper):
@@ -82,7 +82,7 @@ class with_metrics(Wrapper):
         inner = ctx.plan.children[0]
         links = dict(_links(inner, self.inner, old, new, ctx.count))
         scale = math.prod(x.old_state["loss_scale"] for x in links.values() if x.tx.scales_loss)
-        rates, found = _largest_rates(inner, links, sorted(grads)), {}
+        rates, found = _largest_rates(inner, links, sorted(grads)), dict[str, Any]()
         for suffix, members in self._members(grads, ctx.plan).items():
             grad, update, param = (
                 cast(call_on_leaves(global_norm, ctx, {i: x[i] for i in members & x.keys()}), "f4")
@@ -94,7 +94,7 @@ class with_metrics(Wrapper):
                 own["learning_rate"] = functools.reduce(jnp.maximum, distinct.values())
             found |= {name + suffix: x for name, x in own.items()}
         for link in links.values():
-            for name, x in link.tx.metrics(link.node, link.count).items():
+            for name, x in link.tx.metrics(link.node, link.steps).items():
                 found[name] = _COMBINE[name](found[name], x) if name in found else x
         return found
 
@@ -130,7 +130,8 @@ def _largest_rates(root: Plan, links: dict[Plan, _Link], leaves: list[int]) -> d
     for i in leaves:
         if factors := rate_factors(root, i, lambda plan, field, j: values(plan, field)[j]):
             if (key := tuple(map(id, factors))) not in distinct:
-                distinct[key] = jnp.max(abs(math.prod(cast(x, "f4") for x in factors)))
+                product = functools.reduce(jnp.multiply, (cast(x, "f4") for x in factors))
+                distinct[key] = abs(product).max()
             rates[i] = distinct[key]
     return rates
 

@@ -35,7 +35,8 @@ class Adjoint(NamedTuple):
         self, step: Step, checkpoint: PyTree, batch: Arrays, wanted: PyTree, cotangents: PyTree
     ) -> tuple[Any, Any, Arrays, Array | None]:
         """`step.reverse`, and the norm of the carry's cotangent before it is changed."""
-        of_step, of_carry, of_batch = step.reverse(*checkpoint, batch, wanted, cotangents)
+        carry, evaluation = checkpoint
+        of_step, of_carry, of_batch = step.reverse(carry, evaluation, batch, wanted, cotangents)
         is_measured = self.is_reported or self.clip < math.inf
         norm = global_norm(step.trained_part(of_carry)) if is_measured else None
         factor: Any = self.decay

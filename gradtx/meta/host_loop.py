@@ -48,7 +48,7 @@ class HostLoop:
             raise TypeError("record runs on the host. Inside jit, grad or vmap, use meta.scan.")
         if not all(x.is_fully_addressable for x in arrays):
             raise ValueError("record needs all of the carry's devices in one process.")
-        spread = [x.sharding for x in arrays if len(x.sharding.device_set) > 1]
+        spread: list[Any] = [x.sharding for x in arrays if len(x.sharding.device_set) > 1]
 
         def placed(x: Array) -> Array:
             is_stray = spread and len(x.sharding.device_set) == 1

@@ -62,7 +62,7 @@ def _slots_within(budget: float, steps: int, footprint: Footprint) -> int:
 
 def estimate_footprint(run: Run, wanted: Run | None) -> Footprint:
     """For a derivative with respect to the part `wanted`, or with `None` to the start alone."""
-    wanted = wanted or Run(None, floats(run.start), None)
+    wanted = wanted or Run(None, floats(run.start), [None] * len(run.batches))
 
     def backward_pass(run: Run) -> Any:
         return run.step.backward_pass(run.start, [x[0] for x in run.batches], wanted)

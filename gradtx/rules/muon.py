@@ -199,7 +199,7 @@ class scale_by_normuon(scale_by_muon):
         result = super().precondition(g, leaf)["result"]
         wide = widen(result)
         nu = self.b2.average(leaf.nu, abs_sq(wide).mean(-2, keepdims=True))
-        evened = normalize(wide, nu, 1e-10)
+        evened = normalize(wide, nu, jnp.asarray(1e-10, nu.dtype))
         ratio = safe_divide(*(norm(x, (-2, -1), keepdims=True) for x in (wide, evened)))
         return {"nu": nu, "result": (ratio * evened).astype(result.dtype)}
 
