@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import gradtx
+from benchmarks import bergson_peer
 from benchmarks.models import language_model, mlp
-from benchmarks.timing import Table, seconds
+from benchmarks.timing import Table, check_agreement, seconds
 
 TX = gradtx.adam(1e-3, eps_root=1e-12)
 DISTINCT_BATCHES = 50
@@ -67,8 +68,11 @@ def _rows(model, steps, clock):
         training, recording = clock(train), clock(lambda: runs.append(record()))
         reversing = clock(lambda: slopes.append(runs[0].grad(query)[1]))
         np.testing.assert_array_equal(slopes[0], slopes[-1])
+        return cells(training, recording, reversing)
+
+    def cells(training, recording, reversing):
         shares = (f"{x / training:.1f}" for x in (recording, reversing, recording + reversing))
-        return f"{1e3 * training / steps:.2f}", *shares
+        return f"{1e3 * training / steps:.2f}", *shares, f"{recording + reversing:.1f}"
 
     few, slopes = 2 * math.ceil(math.log2(steps)), []
     yield "default", *row()
@@ -76,13 +80,17 @@ def _rows(model, steps, clock):
     if steps == 1000:
         with tempfile.TemporaryDirectory() as directory:
             yield "default, with a directory", *row(directory=directory)
+        if bergson_peer.INSTALLED:
+            *times, scores = bergson_peer.run(model.params, data, steps)
+            check_agreement(0 * scores, slopes[0], scores, "bergson's scores", 0.05)
+            yield "bergson's default", *cells(*times)
 
 
 def run(rounds, only=None):
     """Each run is long, and is timed once."""
     table = Table(
         "meta.record, in trainings",
-        *("Model", "Steps", "Storage", "ms a training step", "recording", "a query", "both"),
+        *("Model", "Steps", "Storage", "ms a training step", "recording", "a query", "both", "s"),
     )
     clock = _Clock()
     for name, (build, lengths) in MODELS.items():

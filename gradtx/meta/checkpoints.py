@@ -92,15 +92,14 @@ class Checkpoints:
         return to_host(carry)
 
     def backwards(self, start: int, stop: int) -> Iterator[tuple[int, Arrays]]:
-        """Each step between two kept ones and its carry, from the last to the first."""
-        to_device = self._loop.to_device
+        """Each step between two kept ones and its carry, wherever that lies, from the last one."""
         if all(t in self._held for t in range(start, stop)):
-            yield from ((t, to_device(self._held[t])) for t in reversed(range(start, stop)))
+            yield from ((t, self._held[t]) for t in reversed(range(start, stop)))
             return
         stack = {0: self._kept_on_host(start)}
         # A carry that is reversed as soon as it is reached needs no slot.
         for step, slot, moves in reverse_order(stop - start, self._scratch + 1):
-            carry = to_device(stack[moves[0][0]] if moves else stack.pop(slot))
+            carry = self._loop.to_device(stack[moves[0][0]]) if moves else stack.pop(slot)
             for source, first, last in moves:
                 carry = self._replayed(carry, start + first, start + last)
                 if last < step:

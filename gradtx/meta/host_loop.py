@@ -62,7 +62,11 @@ class HostLoop:
         self.start = to_host(start)
         self._types = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in start]
         self._forward = jax.jit(_forward, donate_argnums=1, out_shardings=(self.shardings, None))
-        self._reverse = jax.jit(_reverse, static_argnums=0, donate_argnums=(4, 5))
+        # A checkpoint is passed as it is, since a jitted call places it faster than `device_put`.
+        places = None, self.shardings, None, None, None
+        self._reverse = jax.jit(
+            _reverse, in_shardings=places, static_argnums=0, donate_argnums=(4, 5)
+        )
         self.first_step = self._step_for(first)
 
     def _traced(self, start: Arrays, batch: PyTree) -> tuple[ScanStep, Arrays]:
@@ -103,7 +107,7 @@ class HostLoop:
         batch, found = self._batch_fn(t), 0
         leaves = [np.array(x) if isinstance(x, np.ndarray) else x for x in jax.tree.leaves(batch)]
         for x in unwrap_random_key_data(leaves):
-            found = zlib.crc32(np.asarray(x).tobytes(), found)
+            found = zlib.crc32(np.ascontiguousarray(x).view(np.uint8).data, found)
         if not _agrees(self.checksums.batches, t, found):
             raise ValueError(
                 f"record: batch_fn({t}) is not the batch that was recorded. It must depend on the "
@@ -169,6 +173,12 @@ def _forward(step: ScanStep, carry: Arrays, batch: Arrays) -> tuple[Arrays, Arra
 def _reverse(
     adjoint: Adjoint, step: ScanStep, carry: Arrays, batch: Arrays, of_carry: Arrays, total: Arrays
 ) -> tuple[Arrays, Arrays, Array]:
+    # A NumPy array's type lacks the Explicit axes that it has been split along.
+    kinds = step.function.result_types[0]
+    carry = [
+        jax.reshard(x, t.sharding) if any(t.sharding.spec) else x
+        for x, t in zip(carry, kinds, strict=True)
+    ]
     wanted = None, of_carry, total + [None] * (len(batch) - len(total))
     _, of_carry, of_batch, norm = adjoint.reverse(
         step, (carry, None), batch, wanted, (of_carry, [])

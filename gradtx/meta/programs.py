@@ -28,6 +28,10 @@ class Program:
     def _key(self) -> Hashable:
         return _jaxpr_key(self.jaxpr)
 
+    @functools.cached_property
+    def callbacks(self) -> list[Any]:
+        return [e for e in equations(self.jaxpr) if "callback" in e.primitive.name and e.outvars]
+
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Program) and self._key == other._key)
 

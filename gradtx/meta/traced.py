@@ -37,7 +37,7 @@ class Traced(Module):
     @property
     def callbacks(self) -> list[Any]:
         """The equations whose results come from the host."""
-        return [e for e in equations(self.jaxpr) if "callback" in e.primitive.name and e.outvars]
+        return self.program.callbacks
 
     @property
     def is_repeatable(self) -> bool:

@@ -76,7 +76,8 @@ def test_memory_and_replays_are_bounded(steps, slots, most_runs, monkeypatch):
         result = copy(x, *args, **options)
         if result.size == SIZE:
             held.append(weakref.ref(result))
-            assert sum(ref() is not None for ref in held) <= slots
+            # On a CPU, the carry that was last reversed may still share its checkpoint's memory.
+            assert sum(ref() is not None for ref in held) <= slots + 1
         return result
 
     def watching(t):
