@@ -97,7 +97,7 @@ def learning_rates(root: Plan, step: int | None) -> dict[int, float | tuple[floa
     for i in root.leaves - root.frozen:
         factors = rate_factors(root, i, lambda plan, field, j: values(plan, field)[j])
         if factors and not any(isinstance(x, jax.core.Tracer) for x in factors):
-            rate = abs(functools.reduce(np.multiply, (np.asarray(x, float) for x in factors)))
+            rate = np.abs(math.prod(np.asarray(x, float) for x in factors))
             # Seven digits, since a schedule's value is float32.
             low, high = (float(f"{x:.7g}") for x in (np.min(rate), np.max(rate)))
             rates |= {} if math.isnan(low) else {i: low if low == high else (low, high)}

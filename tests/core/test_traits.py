@@ -160,11 +160,17 @@ def test_a_traced_factor_keeps_what_the_known_one_declared():
     assert jax.jit(unscaled)(2.0**-12) == [2.0**-12]
 
 
-def test_a_declared_decay_shows_in_a_summary_and_stops_an_implicit_gradient():
+def test_a_declared_decay_shows_in_a_summary():
     tx = gradtx.chain(own_decay({"b": 0.0, "w": 0.1}), own_sgd())
     assert [row.decays for row in gradtx.summary(tx, draw(0)).rows[:2]] == [False, True]
-    with pytest.raises(jax.errors.JaxRuntimeError, match="weight decay in tx"):
-        gradtx.meta.implicit(lambda p, _: gradtx.tree.vdot(p, p), tx, draw(0), steps=1)
+
+
+def test_a_declared_decay_has_an_implicit_gradient():
+    def end(strength):  # which is 1 / (1 + strength)
+        tx = gradtx.chain(own_decay(strength), own_sgd(0.5))
+        return gradtx.meta.implicit(lambda p, _: (p - 1) ** 2 / 2, tx, 0.0, steps=16).params
+
+    np.testing.assert_allclose(jax.jit(jax.value_and_grad(end))(1.0), (1 / 2, -1 / 4), 1e-4)
 
 
 class silent_lgamma(gradtx.Rule):
