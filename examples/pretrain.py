@@ -129,7 +129,8 @@ def optimizer(config):
     tx = gradtx.normuon(
         schedule, weight_decay=config.weight_decay, stacked="layers", ns_dtype=jnp.bfloat16
     )
-    tx = gradtx.skip_spikes(gradtx.chain(gradtx.clip_by_global_norm(1.0), tx), watch="both")
+    tx = gradtx.chain(gradtx.clip_by_global_norm(1.0), gradtx.cautious_weight_decay(tx))
+    tx = gradtx.skip_spikes(tx, watch="both")
     return gradtx.with_metrics(tx, groups=gradtx.by_path({"layers": "layers"}, default="others"))
 
 

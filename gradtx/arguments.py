@@ -55,6 +55,7 @@ SHARED = {
     "relative_eps": "A share of the trace that is added to the diagonals of L and R, to stay above "
     "their rounding errors.",
     "update_every": "The number of steps between two decompositions of L and R.",
+    "kl": "Whether L gathers G·R⁻¹·Gᵀ, and R likewise, which is KL-SOAP (Lin et al., 2025).",
     "block_size": "A longer side is cut into equal blocks, each with its own L and R.",
     "adam_b1": "AdamW's `b1`.",
     "adam_b2": "AdamW's `b2`.",

@@ -51,5 +51,5 @@ def report(results, chart):
             axes.set(
                 title=task, xlabel=f"the run's length in {label}", ylabel="final held-out loss"
             )
-    rows[0, 0].legend(fontsize="small")
+    figure.legend(*rows[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(chart, dpi=100)

@@ -19,8 +19,8 @@ _GRAFTING = scale_by_rms(0.999, 1e-8, eps_in_sqrt=False, bias_correction=True)
 @recipe()
 def psgd_kron(
     learning_rate: ScalarOrSchedule,
-    b1: ScalarOrSchedule = 0.9,
-    b2: ScalarOrSchedule = 0.99,
+    b1: ScalarOrSchedule = 0.8,
+    b2: ScalarOrSchedule = 0.95,
     eps: ScalarOrSchedule = 1e-8,
     weight_decay: ScalarOrSchedule = 0.0,
     mask: Any = None,
@@ -38,7 +38,7 @@ def psgd_kron(
         update = −learning_rate·(LᵀL·m̂·RᵀR + weight_decay·p)
 
     `scale_by_kron` has the rule for L and R. The direction's root mean square is about 1, so the
-    best learning rate is about a third of AdamW's.
+    best learning rate is at or somewhat below AdamW's.
 
     Args:
         b2: For the leaves that are not matrices: the decay rate of the moving average of m̂².
@@ -121,6 +121,7 @@ def soap(
     weight_decay: ScalarOrSchedule = 0.0,
     mask: Any = None,
     *,
+    kl: bool = False,
     relative_eps: ScalarOrSchedule = 1e-6,
     update_every: int = 10,
     block_size: int = 512,
@@ -141,10 +142,8 @@ def soap(
         Vyas et al., 2024, https://arxiv.org/abs/2409.11321
     """
     direction = scale_by_soap(
-        b1,
-        b2,
-        eps,
-        relative_eps,
+        *(b1, b2, eps, relative_eps),
+        kl=kl,
         update_every=update_every,
         block_size=block_size,
         weight_dimension_numbers=weight_dimension_numbers,

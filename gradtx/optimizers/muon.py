@@ -147,15 +147,15 @@ def _beside_adamw(
 )
 def normuon(
     learning_rate: ScalarOrSchedule,
-    b1: ScalarOrSchedule = 0.95,
+    b1: ScalarOrSchedule = 0.9,
     b2: ScalarOrSchedule = 0.95,
     eps: ScalarOrSchedule = 1e-8,
-    weight_decay: ScalarOrSchedule = 0.0,
+    weight_decay: ScalarOrSchedule = 0.1,
     mask: Any = None,
     *,
     consistent_rms: ScalarOrSchedule | None = 0.2,
     nesterov: bool = True,
-    ns_coeffs: Any = STANDARD_COEFFICIENTS,
+    ns_coeffs: Any = "polar_express",
     ns_steps: int = 5,
     ns_dtype: DTypeLike | None = None,
     mu_dtype: DTypeLike | None = None,
@@ -183,7 +183,7 @@ def normuon(
             was tuned for AdamW carries over. With `None`, s is √max(1, outputs/inputs).
 
     Examples:
-        >>> tx = gradtx.normuon(1e-2, weight_decay=0.1)
+        >>> tx = gradtx.normuon(1e-2)
         >>> state = tx.init({"kernel": jnp.ones((4, 8))})
         >>> state["matrices"]["scale_by_normuon"]["nu"]["kernel"].shape
         (1, 1, 8)

@@ -42,8 +42,8 @@ class scale_by_kron(Kronecker):
         Li, 2018, https://arxiv.org/abs/1512.04202
     """
 
-    b1: Hyper = decay_rate(0.9)
-    b2: Hyper = decay_rate(0.99)
+    b1: Hyper = decay_rate(0.8)
+    b2: Hyper = decay_rate(0.95)
     eps: Hyper = hyper(1e-8, at_least=0)
     precond_lr: Hyper = hyper(0.1, at_least=0, below=1)
     relative_eps: Hyper = hyper(1e-7, at_least=0)

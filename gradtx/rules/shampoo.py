@@ -27,6 +27,8 @@ from gradtx.typing import Hyper
 
 # The growth of a block's statistics, in one step, that makes its roots useless.
 _SURGE = 1e6
+# KL-SOAP's first estimate of an eigenvalue, and its lowest.
+_KL_START, _KL_FLOOR = 0.1, 4000.0**-2
 
 
 class Kronecker(MatrixRule):
@@ -151,6 +153,8 @@ class scale_by_soap(Kronecker):
     b2: Hyper = decay_rate(0.95)
     eps: Hyper = hyper(1e-8, at_least=0)
     relative_eps: Hyper = hyper(1e-6, at_least=0)
+    _: KW_ONLY
+    kl: bool = static(False)
 
     def slots(self) -> dict[str, Slot]:
         nu = StackSlot(
@@ -160,7 +164,19 @@ class scale_by_soap(Kronecker):
         return {"mu": Slot(), "nu": nu} | self.side_slots("left", "right") | bases
 
     def statistics(self, g: Array, leaf: Leaf) -> tuple[Array, Array]:
-        return grams(g)
+        def whitened(x: Array, side: Array, basis: Array) -> Array:
+            values = (basis.conj() * exact_matmul(side, basis)).real.sum(-2, keepdims=True)
+            values += self.relative_eps * values.sum(-1, keepdims=True)
+            # The start fades as it would in the moving average.
+            values += _KL_START * (1 - 1 / self.b2.debias(1.0))
+            rotated = exact_matmul(x, basis)
+            scaled = rotated / (x.shape[-1] * jnp.maximum(values, _KL_FLOOR)).astype(x.dtype)
+            return exact_matmul(scaled, adjoint(rotated))
+
+        if not self.kl:
+            return grams(g)
+        left = whitened(g, leaf.right, leaf.right_basis)
+        return left, whitened(adjoint(g), leaf.left, leaf.left_basis)
 
     def adam(self, mu: Array, nu: Array) -> Array:
         return normalize(self.b1.debias(mu), self.b2.debias(nu), self.eps)

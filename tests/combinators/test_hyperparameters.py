@@ -1,4 +1,5 @@
 import jax
+import numpy as np
 import optax
 import pytest
 from flax.training.train_state import TrainState
@@ -15,9 +16,8 @@ def test_every_hyperparameter_can_be_read_and_set_under_its_listed_name(tx):
     if has_link(tx, "inject_hyperparams"):
         pytest.skip("it keeps them in the state; see test_inject.py")
     listed = gradtx.hyperparameters(tx)
-    assert len(jax.tree.leaves(listed)) == len(jax.tree.leaves(tx)) - 3 * has_link(
-        tx, "scale_by_muon", "scale_by_normuon"
-    )  # ns_coeffs
+    coefficients = sum(np.size(getattr(link, "ns_coeffs", ())) for link in tx.walk())
+    assert len(jax.tree.leaves(listed)) == len(jax.tree.leaves(tx)) - coefficients
     for name, value in listed.items():
         assert gradtx.get_hyperparameter(tx, name) == value
         assert gradtx.set_hyperparameter(tx, name, value) == tx

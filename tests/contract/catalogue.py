@@ -132,6 +132,7 @@ OPTIONS = {
         }
     ],
     "muon": [{"preconditioning": "aol", "adaptive": True}],
+    "scale_by_soap": [{"kl": True, "eps": 1e-2, "relative_eps": 0.1, "update_every": 2}],
     "lookahead": [{"reset_state": True}],
     "sam": [{"opaque_mode": True}],
     "lbfgs": [{"linesearch": None, "learning_rate": 0.1, "memory_size": 2}],

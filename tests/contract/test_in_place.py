@@ -54,6 +54,7 @@ MEASURED = {
     "scale_by_shampoo": (2.75, 2.75),
     "scale_by_sm3": (1.00, 1.00),
     "scale_by_soap": (2.96, 2.96),
+    "scale_by_soap(kl,eps,relative_eps,update_every)": (2.96, 2.96),
     "scale_by_zoom_linesearch": (2.00, 2.00),
     "schedule_free": (0.00, 1.00),
     "schedule_free_adamw": (0.00, 1.00),

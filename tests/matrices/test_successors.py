@@ -1,4 +1,4 @@
-"""Polar Express, NorMuon and PSGD Kron against their papers' algorithms in NumPy."""
+"""Polar Express, NorMuon, PSGD Kron and KL-SOAP against their papers' algorithms in NumPy."""
 
 import jax
 import numpy as np
@@ -53,14 +53,14 @@ def test_normuon():
         evened = o / (np.sqrt(nu) + 1e-10)
         step = evened * np.linalg.norm(o) / np.linalg.norm(evened) * (5 / 3) ** 0.5
         expected.append(-0.5 * (step + 0.2 * START))
-    tx = jitted(gradtx.normuon(0.5, 0.9, 0.8, 0, 0.2, consistent_rms=None))
+    tx = jitted(gradtx.normuon(0.5, 0.9, 0.8, 0, 0.2, consistent_rms=None, ns_coeffs="standard"))
     assert_close(outputs(tx, list(GRADIENTS), START), expected, 0, 1e-9)
 
 
 @pytest.mark.exhaustive
 def test_normuon_finds_the_neurons_of_a_weight_and_of_stacked_layers():
     def run(name, gradients, **options):
-        tx = jitted(gradtx.normuon(0.5, **options))
+        tx = jitted(gradtx.normuon(0.5, weight_decay=0, **options))
         return np.array([u[name] for u in outputs(tx, [{name: g} for g in gradients])])
 
     expected = run("kernel", GRADIENTS)
@@ -89,9 +89,21 @@ def kron_directions(gradients, is_due):
         yield d * min(1, 1.1 / np.sqrt(np.mean(d**2)))
 
 
+@pytest.mark.exhaustive
+def test_kl_soap_finds_a_kronecker_covariance_after_a_long_idle_spell():
+    left, right = (with_spectrum(np.geomspace(1, 0.2, n), n)[0] for n in (3, 4))
+    busy = 1e-2 * left @ RNG.standard_normal((9000, 3, 4)) @ right
+    gradients = np.float32(np.concatenate([np.zeros((5000, 3, 4)), busy]))
+    tx = gradtx.scale_by_soap(b2=0.997, kl=True)
+    end, _ = jax.lax.scan(lambda s, g: (tx.update(g, s)[1], None), tx.init(gradients[0]), gradients)
+    expected = 1e-4 * np.kron(left @ left.T, right.T @ right)
+    error = np.kron(end.left[0], end.right[0]) - expected
+    assert np.linalg.norm(error) < 0.15 * np.linalg.norm(expected)
+
+
 def test_psgd_kron():
     options = {"precond_lr": 0.3, "relative_eps": 0, "update_every": 3, "initial_steps": 2}
-    tx = jitted(gradtx.psgd_kron(0.5, eps=0, weight_decay=0.2, **options))
+    tx = jitted(gradtx.psgd_kron(0.5, 0.9, eps=0, weight_decay=0.2, **options))
     directions = kron_directions(GRADIENTS, lambda t: t in (1, 2, 3, 6))
     expected = [-0.5 * (d + 0.2 * START) for d in directions]
     assert_close(outputs(tx, list(GRADIENTS), START), expected, 0, 1e-9)

@@ -29,16 +29,23 @@ def shampoo_steps(gradients, eps, every=1):
         yield roots[0] @ g @ roots[1]
 
 
-def soap_steps(gradients, b1, b2, eps, every):
+def soap_steps(gradients, b1, b2, eps, every, kl):
     """Vyas et al., 2024, algorithms 3 and 4, with the bias correction and sorting of their code."""
     rows, columns = gradients[0].shape
-    q_left, q_right, m, v, left, right = np.eye(rows), np.eye(columns), 0, 0, 0, 0
+    q_left, q_right, m, v = np.eye(rows), np.eye(columns), 0, 0
+    left, right = 0 * q_left, 0 * q_right
     for t, g in enumerate(gradients, 1):
         m = b1 * m + (1 - b1) * g
         v = b2 * v + (1 - b2) * (q_left.T @ g @ q_right) ** 2
         n = (q_left.T @ m @ q_right) / (1 - b1**t) / (np.sqrt(v / (1 - b2**t)) + eps)
         yield q_left @ n @ q_right.T
-        left, right = b2 * left + (1 - b2) * g @ g.T, b2 * right + (1 - b2) * g.T @ g
+        new = g @ g.T, g.T @ g
+        if kl:  # Lin et al., 2025
+            new = (
+                x @ np.linalg.solve(q * (np.diag(q.T @ side @ q) + 0.1 * b2**t) @ q.T, x.T) / len(q)
+                for x, side, q in ((g, right, q_right), (g.T, left, q_left))
+            )
+        left, right = (b2 * a + (1 - b2) * b for a, b in zip((left, right), new, strict=True))
         if t % every == 0:
             rows = np.argsort(-np.diag(q_left.T @ left @ q_left))
             columns = np.argsort(-np.diag(q_right.T @ right @ q_right))
@@ -73,9 +80,10 @@ def test_shampoo_in_blocks_with_grafting():
     assert_close(outputs(tx, GRADIENTS), expected, rtol=1e-9)
 
 
-def test_soap():
-    tx = gradtx.soap(0.5, 0.8, 0.9, 1e-6, relative_eps=0, update_every=3)
-    expected = [-0.5 * step for step in soap_steps(GRADIENTS, 0.8, 0.9, 1e-6, 3)]
+@pytest.mark.parametrize("kl", [False, True])
+def test_soap(kl):
+    tx = gradtx.soap(0.5, 0.8, 0.9, 1e-6, kl=kl, relative_eps=0, update_every=3)
+    expected = [-0.5 * step for step in soap_steps(GRADIENTS, 0.8, 0.9, 1e-6, 3, kl)]
     assert_close(outputs(tx, GRADIENTS), expected, rtol=1e-9)
 
 
