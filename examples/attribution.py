@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from scipy.stats import spearmanr
 from tokenizers import Tokenizer
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 import gradtx
 
