@@ -83,11 +83,20 @@ class with_metrics(Wrapper):
         links = dict(_links(inner, self.inner, old, new, ctx.count))
         scale = math.prod(x.old_state["loss_scale"] for x in links.values() if x.tx.scales_loss)
         rates, found = _largest_rates(inner, links, sorted(grads)), dict[str, Any]()
-        for suffix, members in self._members(grads, ctx.plan).items():
-            grad, update, param = (
-                cast(call_on_leaves(global_norm, ctx, {i: x[i] for i in members & x.keys()}), "f4")
-                for x in (grads, updates, params)
-            )
+        groups = self._groups(grads, ctx.plan)
+
+        def norms(tree: Leaves, by_groups: bool) -> dict[str, Array]:
+            def norm(members: Any) -> Array:
+                chosen = {i: tree[i] for i in members & tree.keys()}
+                return cast(call_on_leaves(global_norm, ctx, chosen), "f4")
+
+            parts = {suffix: norm(members) for suffix, members in groups.items()}
+            return {"": global_norm(parts) if parts and by_groups else norm(set(grads))} | parts
+
+        # Clipping has taken the whole gradient's norm already, and XLA shares it.
+        measured = norms(grads, False), norms(updates, True), norms(params, True)
+        for suffix, members in ({"": set(grads)} | groups).items():
+            grad, update, param = (x[suffix] for x in measured)
             own = {"grad_norm": grad / scale, "update_norm": update, "param_norm": param}
             own["update_ratio"] = safe_divide(update, param)
             if distinct := {id(rates[i]): rates[i] for i in members if i in rates}:
@@ -98,9 +107,9 @@ class with_metrics(Wrapper):
                 found[name] = _COMBINE[name](found[name], x) if name in found else x
         return found
 
-    def _members(self, grads: Leaves, plan: Plan) -> dict[str, set[int]]:
-        """The leaves of the whole tree and of each group, by the ending of their metrics' names."""
-        members = {"": set(grads)}
+    def _groups(self, grads: Leaves, plan: Plan) -> dict[str, set[int]]:
+        """The leaves of each group, by the ending of their metrics' names."""
+        members: dict[str, set[int]] = {}
         for i, label in plan.labels.get("groups", {}).items():
             if i in grads:
                 members.setdefault(f"/{label}", set()).add(i)

@@ -41,6 +41,7 @@ class HostLoop:
         self.checksums = Checksums()
         self.steps: dict[Any, ScanStep] = {}
         """One for each shape of batch."""
+        self._upcoming: dict[int, tuple[ScanStep, Arrays]] = {}
         start, hypers = self.carry_shape.arrays_of(carry), self.hyper_shape.arrays_of(hyper)
         first = batch_fn(0)
         arrays = [*start, *hypers, *(x for x in jax.tree.leaves(first) if isinstance(x, Array))]
@@ -144,10 +145,12 @@ class HostLoop:
         self, t: int, carry: Arrays, of_carry: Arrays, of_hyper: Arrays, adjoint: Adjoint
     ) -> tuple[Arrays, Arrays, Array]:
         """The cotangents before step t, and the adjoint's norm. Those after it are donated."""
-        step, batch = self.load(t)
+        step, batch = self._upcoming.pop(t) if t in self._upcoming else self.load(t)
         if step.function.callbacks:
             self._check(t, self._forward(step, self.to_device(carry), batch)[1])
-        return self._reverse(adjoint, step, carry, batch, of_carry, of_hyper)
+        before = self._reverse(adjoint, step, carry, batch, of_carry, of_hyper)
+        self._upcoming = {t - 1: self.load(t - 1)} if t else {}  # while the device works
+        return before
 
     def to_device(self, carry: Arrays) -> Arrays:
         """A part of a carry, or of its cotangent, in new buffers."""
