@@ -68,7 +68,7 @@ def _rows(model, steps, clock):
         training, recording = clock(train), clock(lambda: runs.append(record()))
         reversing = clock(lambda: slopes.append(runs[0].grad(query)[1]))
         np.testing.assert_array_equal(slopes[0], slopes[-1])
-        return cells(training, recording, reversing)
+        return cells((training + clock(train)) / 2, recording, reversing)
 
     def cells(training, recording, reversing):
         shares = (f"{x / training:.1f}" for x in (recording, reversing, recording + reversing))
@@ -87,7 +87,7 @@ def _rows(model, steps, clock):
 
 
 def run(rounds, only=None):
-    """Each run is long, and is timed once."""
+    """Each run is long, and is timed once, between two trainings."""
     table = Table(
         "meta.record, in trainings",
         *("Model", "Steps", "Storage", "ms a training step", "recording", "a query", "both", "s"),
