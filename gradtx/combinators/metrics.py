@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradtx.combinators.rates import rate_factors
+from gradtx.core.apply import applied_after
 from gradtx.core.context import Context
 from gradtx.core.functions import call_on_leaves
 from gradtx.core.module.base import static
@@ -69,11 +70,15 @@ class with_metrics(Wrapper):
 
     def update_state(self, grads: Leaves, node: Node, ctx: Context) -> Node:
         new, old = super().update_state(grads, node, ctx), node.state["metrics"]
-        updates = self.compute_updates(grads, new, ctx)
+        updates = super().compute_updates(grads, new, ctx)
         found = self._measured(grads, updates, node.children[0], new.children[0], ctx)
         # A group that has no gradient at this step keeps its last values.
         metrics = {name: cast(found.get(name, x), x.dtype) for name, x in old.items()}
         return new._replace(state={"metrics": jax.lax.stop_gradient(metrics)})
+
+    def compute_updates(self, grads: Leaves, node: Node, ctx: Context) -> Leaves:
+        norms = [node.state["metrics"][k] for k in ("param_norm", "update_norm")]
+        return applied_after(super().compute_updates(grads, node, ctx), norms)
 
     def _measured(
         self, grads: Leaves, updates: Leaves, old: Node, new: Node, ctx: Context

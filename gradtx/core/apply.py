@@ -3,6 +3,7 @@
 import jax
 from jax import Array
 
+from gradtx.backend.cpu import after
 from gradtx.core.trees.layout import Layout, Leaves
 from gradtx.core.trees.leaves import hide_constants, is_float0, mismatch, show_constants
 from gradtx.pytrees import PyTree, flatten
@@ -25,6 +26,11 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
         {'name': 'net', 'w': Array([2., 2.], dtype=float32)}
     """
     return with_leaves(params, _compiled(*hide_constants((params, updates))))
+
+
+def applied_after(updates: Leaves, readers: list[Array]) -> Leaves:
+    """The same updates, which wait for numbers that are computed from the old params."""
+    return {i: after(u, *readers) for i, u in updates.items()}
 
 
 def with_leaves(params: PyTree, changed: Leaves) -> PyTree:
