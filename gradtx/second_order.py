@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from gradtx import curvature
 from gradtx.docstrings import complete
 from gradtx.numerics import abs_sq
 from gradtx.typing import Params
@@ -27,7 +27,7 @@ def hvp(loss: Loss, v: Array, params: Params, inputs: Any, targets: Any) -> Para
         H·v, as a tree like the params.
     """
     tangent = ravel_pytree(params)[1](v)
-    return curvature.hessian_product(lambda p: loss(p, inputs, targets), params, tangent)
+    return jax.jvp(lambda p: jax.grad(loss)(p, inputs, targets), (params,), (tangent,))[1]
 
 
 def hessian_diag(loss: Loss, params: Params, inputs: Any, targets: Any) -> Array:
@@ -36,7 +36,13 @@ def hessian_diag(loss: Loss, params: Params, inputs: Any, targets: Any) -> Array
     Returns:
         A flat vector.
     """
-    return ravel_pytree(curvature.diagonal(lambda p: loss(p, inputs, targets), params))[0]
+    flat = ravel_pytree(params)[0]
+
+    def element(i: Array) -> Array:
+        unit = jax.nn.one_hot(i, flat.size, dtype=flat.dtype)
+        return ravel_pytree(hvp(loss, unit, params, inputs, targets))[0][i]
+
+    return jax.lax.map(element, jnp.arange(flat.size), batch_size=64)
 
 
 def fisher_diag(negative_log_likelihood: Loss, params: Params, inputs: Any, targets: Any) -> Array:

@@ -124,3 +124,14 @@ def test_the_mean_of_an_empty_batch_is_nan_and_its_sum_is_zero():
 
     assert np.isnan(over_nothing("MEAN"))
     assert over_nothing("SUM") == 0
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.complex64])
+def test_second_order_keeps_the_params_type(dtype):
+    def loss(p, *_):
+        return (p.real**2).sum()
+
+    p = jnp.ones(2, dtype)
+    product = gradtx.second_order.hvp(loss, p, p, None, None)
+    for found in product, gradtx.second_order.hessian_diag(loss, p, None, None):
+        assert (found.dtype, found.tolist()) == (dtype, [2, 2])
