@@ -170,7 +170,7 @@ class scale_by_soap(Kronecker):
             # The start fades as it would in the moving average.
             values += _KL_START * (1 - 1 / self.b2.debias(1.0))
             rotated = exact_matmul(x, basis)
-            scaled = rotated / (x.shape[-1] * jnp.maximum(values, _KL_FLOOR)).astype(x.dtype)
+            scaled = rotated / (x.shape[-1] * jnp.maximum(values, _KL_FLOOR))
             return exact_matmul(scaled, adjoint(rotated))
 
         if not self.kl:
